@@ -1,0 +1,11 @@
+"""Runs a lowered kernel on the CPU, warp by warp, to check it where there is no GPU.
+
+It executes the IR that CUDA source is printed from, and models each device helper in NumPy.
+Asynchronous operations land as late as they may, and each warp runs as far ahead as it may, so a
+missing barrier or wait gives a wrong result. It says nothing of speed, and does not see the PTX.
+"""
+
+from .check import check_on_cpu
+from .memory import Fault
+
+__all__ = ["Fault", "check_on_cpu"]

@@ -1,0 +1,70 @@
+"""Runs every warp of a launch, each until it has to wait."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..hardware import WARP
+from ..kernel import Launch, TensorMap
+from ..lowering.program import Program
+from ..ops.base import Arrays
+from .hopper_helpers import MappedTensor
+from .interpreter import statement
+from .memory import Fault, Memory, Pointer
+from .state import LANES, Block, Wait, Warp
+
+
+def run_program(program: Program, inputs: Arrays) -> NDArray[Any]:
+    """Returns the output, which starts out poisoned."""
+    output = program.task.tensors[-1]
+    memories = {name: Memory.holding(name, values) for name, values in inputs.items()}
+    memories |= {name: Memory(name, size, fill=0) for name, size in program.workspaces}
+    memories[output.name] = Memory(output.name, output.bytes)
+    with np.errstate(all="ignore"):  # poison is NaN
+        for launch in program.launches:
+            function = program.module[launch.function]
+            body = statement(function.body)
+            warps = _warps(program, launch, _arguments(function, launch, memories))
+            _interleave({warp: body(warp) for warp in warps})
+    return memories[output.name].array(output.dtype.numpy, output.shape)
+
+
+def _arguments(function: Any, launch: Launch, memories: Mapping[str, Memory]) -> dict[Any, Any]:
+    def value(argument: str | TensorMap) -> Pointer | MappedTensor:
+        if isinstance(argument, TensorMap):
+            return MappedTensor(argument, memories[argument.tensor])
+        return Pointer(memories[argument], 0)
+
+    return dict(zip(function.params, map(value, launch.arguments), strict=True))
+
+
+def _warps(program: Program, launch: Launch, arguments: dict[Any, Any]) -> Iterator[Warp]:
+    cluster: list[Block] = []
+    width, height, _ = launch.block
+    for y, x in itertools.product(range(launch.grid[1]), range(launch.grid[0])):
+        cluster = cluster if x % launch.cluster else []
+        shared = Memory("shared memory", launch.shared_bytes)
+        cluster.append(block := Block((x, y), shared, cluster, program.task.problem.in_dtype))
+        for index in range(width * height // WARP):
+            row, first = divmod(index * WARP, width)
+            block.warps.append(Warp(block, index, (first + LANES, row), dict(arguments)))
+        yield from block.warps
+
+
+def _interleave(running: dict[Warp, Iterator[Wait]]) -> None:
+    waits: dict[Warp, Wait] = dict.fromkeys(running, lambda: True)
+    while waits:
+        stuck = True
+        for warp in list(waits):
+            while warp in waits and waits[warp]():
+                stuck = False
+                if wait := next(running[warp], None):
+                    waits[warp] = wait
+                else:
+                    warp.finished = True
+                    del waits[warp]
+        if stuck:
+            raise Fault(f"a deadlock: {len(waits)} warps wait for each other")

@@ -1,0 +1,86 @@
+"""Bytes, and pointers into them that check every access."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..hardware import WARP
+
+POISON = 0xFF  # NaN in every floating-point type
+
+
+class Fault(Exception):
+    """The kernel did something that a GPU would punish, or gave a wrong result."""
+
+
+class Memory:
+    def __init__(self, name: str, size: int, fill: int = POISON) -> None:
+        self.name = name
+        self.size = size
+        self.bytes = np.full(size + -size % 16, fill, np.uint8)
+
+    @classmethod
+    def holding(cls, name: str, values: NDArray[Any]) -> "Memory":
+        memory = cls(name, values.nbytes)
+        memory.bytes[: values.nbytes] = values.reshape(-1).view(np.uint8)
+        return memory
+
+    def array(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+        return self.bytes[: self.size].view(dtype).reshape(shape)
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """One byte offset for the whole warp, or an array with a row for each lane."""
+
+    memory: Memory
+    offset: Any
+
+    def __add__(self, more: Any) -> "Pointer":
+        return type(self)(self.memory, self.offset + more)
+
+    def read(self, dtype: Any, count: int = 1, active: Any = None, aligned: bool = True) -> NDArray[Any]:
+        """`count` elements from each offset. Lanes that are not active read something harmless."""
+        index = self._elements(np.dtype(dtype).itemsize, count, active, aligned)
+        values: NDArray[Any] = self.memory.bytes.view(dtype)[index]
+        return values
+
+    def write(self, values: NDArray[Any], count: int = 1, active: Any = None, aligned: bool = True) -> None:
+        index = self._elements(values.dtype.itemsize, count, active, aligned)
+        index, values = np.broadcast_arrays(index, values)
+        if active is not None:
+            chosen = np.broadcast_to(active, index.shape)
+            index, values = index[chosen], values[chosen]
+        self.memory.bytes.view(values.dtype)[index] = values
+
+    def _elements(self, itemsize: int, count: int, active: Any, aligned: bool) -> Any:
+        offset = np.asarray(self.offset if active is None else self.offset * active, np.int64)
+        size = itemsize * count
+        if offset.view(np.uint64).max() > self.memory.size - size:  # negative ones are huge
+            raise Fault(f"an access outside {self.memory.name}")
+        if np.bitwise_or.reduce(offset, axis=None) % (size if aligned else itemsize):
+            raise Fault(f"a misaligned access of {size} bytes to {self.memory.name}")
+        return offset // itemsize + np.arange(count)
+
+
+class Registers(Pointer):
+    """A place in an array of which each lane has its own copy."""
+
+    @classmethod
+    def allocate(cls, name: str, size: int) -> "Registers":
+        return cls(Memory(name, WARP * (size + -size % 16)), 0)
+
+    def read(self, dtype: Any, count: int = 1, active: Any = None, aligned: bool = True) -> NDArray[Any]:
+        return self._columns(np.dtype(dtype), count).copy()
+
+    def write(self, values: NDArray[Any], count: int = 1, active: Any = None, aligned: bool = True) -> None:
+        np.copyto(self._columns(values.dtype, count), values, where=True if active is None else active)
+
+    def _columns(self, dtype: np.dtype[Any], count: int) -> NDArray[Any]:
+        first = self.offset // dtype.itemsize
+        columns = self.memory.bytes.view(dtype).reshape(WARP, -1)[:, first : first + count]
+        if first < 0 or columns.shape[1] < count:
+            raise Fault(f"an access outside {self.memory.name}")
+        return columns

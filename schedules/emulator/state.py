@@ -1,0 +1,85 @@
+"""What a block and a warp hold while they run, and the table of device helpers."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from ..dtypes import DType
+from ..hardware import WARP
+from .memory import Memory, Pointer
+
+LANES = np.arange(WARP)[:, None]
+
+Wait: TypeAlias = Callable[[], bool]  # a helper that blocks returns the condition to wait for
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class InFlight:
+    """Groups of asynchronous operations, which take effect only when they are waited for."""
+
+    def __init__(self) -> None:
+        self.open: list[Callable[[], None]] = []
+        self.groups: deque[list[Callable[[], None]]] = deque()
+
+    def commit(self) -> None:
+        self.groups.append(self.open)
+        self.open = []
+
+    def wait(self, pending: int) -> None:
+        while len(self.groups) > pending:
+            for operation in self.groups.popleft():
+                operation()
+
+
+@dataclass(eq=False)
+class Block:
+    index: tuple[int, int]
+    shared: Memory
+    cluster: list["Block"]
+    operand: DType
+    warps: list["Warp"] = field(default_factory=list)
+    barriers: dict[int, Any] = field(default_factory=dict)  # mbarriers, by offset
+
+
+@dataclass(eq=False)
+class Warp:
+    block: Block
+    index: int
+    threads: tuple[Any, Any]  # threadIdx.x and threadIdx.y
+    variables: dict[Any, Any]
+    active: Any = None  # a column of 32 flags; None when all lanes are
+    syncs: int = 0
+    joined_cluster: bool = False
+    finished: bool = False
+    copies: InFlight = field(default_factory=InFlight)
+    wgmmas: InFlight = field(default_factory=InFlight)
+    stores: InFlight = field(default_factory=InFlight)
+    fragments: dict[tuple[Memory, int], Any] = field(default_factory=dict)  # wmma's are opaque
+
+
+# By the name in cuda/. Each takes the warp, then the template's arguments, then the call's.
+HELPERS: dict[str, Callable[..., Any]] = {}
+
+
+def helper(function: F) -> F:
+    HELPERS[function.__name__] = function
+    return function
+
+
+def lane_helper(function: F) -> F:
+    """A helper that each active lane runs for itself."""
+
+    def of_lane(value: Any, lane: int) -> Any:
+        if isinstance(value, Pointer):
+            return Pointer(value.memory, of_lane(value.offset, lane))
+        return int(value[lane, 0]) if isinstance(value, np.ndarray) and value.ndim else value
+
+    def each(warp: Warp, *args: Any) -> None:
+        for lane in range(WARP) if warp.active is None else np.flatnonzero(warp.active):
+            function(warp, *(of_lane(value, int(lane)) for value in args))
+
+    HELPERS[function.__name__] = each
+    return function

@@ -1,0 +1,24 @@
+"""The errors that reach users as one line, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class HeronTuneError(Exception):
+    """Base of every error that heron-tune raises on purpose."""
+
+
+class InputError(HeronTuneError, ValueError):
+    """A config, flag or log asks for something impossible. Exit status 2."""
+
+
+class JobError(HeronTuneError, RuntimeError):
+    """The input was sound but the work could not be done. Exit status 1."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
+    """An error for a misspelt name, with the nearest valid one."""
+    names = {choice.lower(): choice for choice in known}
+    nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0.5)
+    hint = f"did you mean {names[nearest[0]]!r}? " if nearest else ""
+    return InputError(f"unknown {kind} {name!r:.80}; {hint}choose from {', '.join(names.values())}")

@@ -1,0 +1,103 @@
+"""The hopper family: its stages, and the roles that the warps of a block take."""
+
+from ..geometry import Geometry
+from ..lowering.ir import helper
+from ..lowering.program import Program, cuda_source
+from ..plan import Bound, Plan, Step
+from ..rules.common import limit_shared
+from ..rules.hopper.grid import schedule_tiles
+from ..rules.hopper.mainloop import main_loop
+from ..rules.hopper.operands import stage_shared
+from ..rules.hopper.output import stage_output
+from ..rules.hopper.partial import stage_partial
+from ..rules.hopper.ring import stage_ring
+from ..rules.hopper.tiling import (
+    BAND,
+    GROUP_WARPS,
+    GROWN_REGISTERS,
+    PRODUCER_REGISTERS,
+    check_operands,
+    form_cluster,
+    tile_output,
+)
+
+
+def declare(plan: Plan) -> None:
+    check_operands(plan)
+    name, accumulator = plan.dag.name, plan.accumulator_name
+    for stage in (name, f"{name}.partial", f"{accumulator}.shared", accumulator):
+        plan.stage(stage)
+    tiling = tile_output(plan)
+    cluster = form_cluster(plan, tiling)
+    grid = schedule_tiles(plan, tiling, cluster)
+    ring = stage_ring(plan, tiling, cluster, grid)
+    a, b = (stage_shared(plan, x, tiling, cluster, grid, ring) for x in plan.dag.operands)
+    loop = main_loop(plan, tiling, grid, ring, a, b)
+    output = stage_output(plan, tiling, cluster, grid)
+    partial = stage_partial(plan, tiling, cluster, grid, output)
+    shared = limit_shared(plan, a.bytes + b.bytes + output.bytes + partial.bytes + ring.bytes + loop.bytes)
+
+    allowed = plan.task.problem.dependent_launch
+    dependent = plan.stage(name).knob(
+        "dependent_launch", (0, 1) if allowed else (0,), "set up while the previous kernel ends"
+    )
+
+    def set_up(at: Bound) -> None:
+        w, producer = at[grid.writer], at[tiling.consumers] * GROUP_WARPS
+        # Shared memory is handed out in this order, which is that of falling alignment.
+        maps = [at[a.tiles].tensor_map, at[b.tiles].tensor_map]
+        maps += [staging.tensor_map] if (staging := at[output.results].staging) else []
+        with w.when(w.thread == producer * 32):
+            for tensor_map in maps:
+                w.call("prefetch_map", tensor_map)
+        for step in (partial.inbox, partial.delivered, ring.barriers, loop.turns):
+            at[step]
+        w.call("publish_barriers")
+        w.call("sync_block")
+        if at[cluster.size] > 1:
+            w.call("arrive_cluster")
+        if at[cluster.sharing] > 1:  # split-K puts this off until it has sums to send
+            w.call("wait_cluster")
+        if at[dependent]:
+            w.call("follow_previous_kernel")
+
+    @Step
+    def program(at: Bound) -> Program:
+        set_up(at)
+        w, consumers = at[grid.writer], at[tiling.consumers]
+        with w.when(w.warp >= consumers * GROUP_WARPS):
+            if at[tiling.regrow]:
+                w.call(f"shrink_registers<{PRODUCER_REGISTERS}>")
+            with w.when(w.warp == consumers * GROUP_WARPS), w.when(helper("elect_one", returns="bool")):
+                at[loop.produce]
+        with w.otherwise():
+            if at[tiling.regrow]:
+                w.call(f"grow_registers<{GROWN_REGISTERS[consumers - 1]}>")
+            multiply, finish = at[loop.multiply], at[partial.finish]
+            share = (w.warp // GROUP_WARPS, 2) if at[tiling.ping_pong] else (0, 1)
+            with at[grid.walk].each(*share) as work:
+                finish(work, multiply(work))
+            at[output.results].wait_for_stores()
+        helpers = cuda_source("hopper") + at[loop.source]
+        return w.finish(helpers, at[cluster.size], bool(at[dependent]), whole_sm=bool(at[tiling.regrow]))
+
+    plan.program = program
+    plan.geometry = Geometry(
+        tile=(*tiling.tile, tiling.tile_k),
+        warp_tile=(BAND, tiling.wgmma_n),
+        tiles=grid.tiles,
+        k_steps=grid.k_steps,
+        blocks=grid.blocks,
+        threads=tiling.threads,
+        math_warps=tiling.tile_warps,
+        registers=tiling.registers,
+        shared_bytes=shared,
+        stages=ring.stages,
+        loads=(a.load, b.load),
+        store=output.store,
+        split=cluster.split,
+        cluster=cluster.size,
+        raster=grid.raster,
+        ping_pong=tiling.ping_pong,
+        stream_k=grid.stream_k,
+    )

@@ -1,0 +1,50 @@
+"""What every family tells the cost model about a point, in terms that do not depend on it."""
+
+from dataclasses import dataclass
+
+from .space import Term
+
+
+@dataclass(frozen=True)
+class Load:
+    """The copy of one operand from global to shared memory."""
+
+    elements: Term  # in one refill
+    row_bytes: Term  # contiguous in global memory
+    pitch_bytes: Term  # between rows in shared memory
+    vector: Term  # elements that one thread moves at a time
+    swizzled: Term = 0
+    sharers: Term = 1  # blocks that one multicast serves
+
+
+@dataclass(frozen=True)
+class Store:
+    """The way from the accumulators to global memory."""
+
+    vector: Term  # elements that one thread writes at a time
+    row_bytes: Term  # contiguous in global memory
+    pitch_bytes: Term = 0  # of the staging buffer; 0 where banks cannot conflict
+    by_tma: Term = 0
+
+
+@dataclass(frozen=True)
+class Geometry:
+    tile: tuple[Term, Term, Term]  # a block's extents along i, j and k
+    warp_tile: tuple[Term, Term]  # outputs that share one read of the operands
+    tiles: Term  # output tiles, including those that only fill up a cluster
+    k_steps: Term  # for one tile in one block
+    blocks: Term
+    threads: Term
+    math_warps: Term  # that work on one tile
+    registers: Term  # for a thread; an estimate
+    shared_bytes: Term
+    stages: Term
+    loads: tuple[Load, Load]
+    store: Store
+    split: Term = 1
+    cluster: Term = 1
+    raster: Term = 1
+    prefetch: Term = 0
+    ping_pong: Term = 0
+    stream_k: Term = 0
+    unroll: Term = 1

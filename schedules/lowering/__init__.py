@@ -1,0 +1,1 @@
+"""From scheduled TVM functions to CUDA source."""

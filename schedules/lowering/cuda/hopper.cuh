@@ -1,0 +1,184 @@
+// ---- Roles ----
+
+// The shuffle tells the compiler that all lanes agree, which wgmma needs to stay asynchronous.
+HELPER int warp_index() { return __shfl_sync(0xffffffff, (int)threadIdx.x / 32, 0); }
+
+HELPER bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
+template <int N> HELPER void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(N));
+}
+
+template <int N> HELPER void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(N));
+}
+
+HELPER void follow_previous_kernel() {
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+// ---- Barriers ----
+
+template <int STAGES> HELPER int ring_slot(uint32_t step) { return step % STAGES; }
+template <int STAGES> HELPER int ring_lap(uint32_t step) { return step / STAGES % 2; }
+
+HELPER uint32_t peer_address(const void* p, int rank) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(p)), "r"(rank));
+  return address;
+}
+
+HELPER void init_barrier(void* barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
+               :: "r"(shared_address(barrier)), "r"(arrivals) : "memory");
+}
+
+HELPER void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+HELPER void arrive_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+HELPER void wait_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+HELPER void arrive(void* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(barrier)) : "memory");
+}
+
+HELPER void arrive_at_peer(void* barrier, int rank) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];"
+               :: "r"(peer_address(barrier, rank)) : "memory");
+}
+
+HELPER void arrive_expecting(void* barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               :: "r"(shared_address(barrier)), "r"(bytes) : "memory");
+}
+
+HELPER void wait_barrier(void* barrier, uint32_t parity) {
+  asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 10000000;"
+               " @!p bra AGAIN; }" :: "r"(shared_address(barrier)), "r"(parity) : "memory");
+}
+
+HELPER void wait_for_peers(void* barrier) {
+  asm volatile("{ .reg .pred p; AGAIN:"
+               " mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], 0;"
+               " @!p bra AGAIN; }" :: "r"(shared_address(barrier)) : "memory");
+}
+
+// ---- TMA ----
+
+HELPER void prefetch_map(uint64_t map) { asm volatile("prefetch.tensormap [%0];" :: "l"(map) : "memory"); }
+
+// `peers` is a mask of the cluster's blocks that receive the box, if MULTICAST.
+template <int MULTICAST, int EVICT_FIRST>
+HELPER void load_box(void* to, uint64_t map, int row, int column, void* barrier, int peers) {
+#define LOAD_BOX(modifiers, operands)                                                              \
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"       \
+               modifiers " [%0], [%1, {%2, %3}], [%4]" operands ";"                                \
+               :: "r"(shared_address(to)), "l"(map), "r"(column), "r"(row),                        \
+                  "r"(shared_address(barrier)), "h"((uint16_t)peers), "l"(policy) : "memory")
+  uint64_t policy = 0;
+  if (EVICT_FIRST) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  if (MULTICAST && EVICT_FIRST) LOAD_BOX(".multicast::cluster.L2::cache_hint", ", %5, %6");
+  else if (MULTICAST) LOAD_BOX(".multicast::cluster", ", %5");
+  else if (EVICT_FIRST) LOAD_BOX(".L2::cache_hint", ", %6");
+  else LOAD_BOX("", "");
+#undef LOAD_BOX
+}
+
+HELPER void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+HELPER void store_box(const void* from, uint64_t map, int row, int column) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+               " cp.async.bulk.commit_group;"
+               :: "l"(map), "r"(column), "r"(row), "r"(shared_address(from)) : "memory");
+}
+
+template <int PENDING> HELPER void wait_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(PENDING) : "memory");
+}
+
+// ---- wgmma ----
+
+// A tile with the 128-byte swizzle: groups of eight rows lie 1024 bytes apart, and panels of
+// 128-byte rows PANEL bytes apart. The low bits hold the address in units of 16 bytes.
+template <int PANEL> HELPER uint64_t describe_tile(const void* tile) {
+  return 1ull << 62 | 64ull << 32 | (uint64_t)(PANEL >> 4) << 16 | (shared_address(tile) & 0x3ffff) >> 4;
+}
+
+HELPER void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+HELPER void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING> HELPER void wait_wgmmas() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving a read of the sums above the wait for them.
+HELPER void pin(float& x) { asm volatile("" : "+f"(x) :: "memory"); }
+HELPER void pin(int& x) { asm volatile("" : "+r"(x) :: "memory"); }
+template <int N, typename T> HELPER void pin_registers(T* x) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) pin(x[i]);
+}
+
+// ---- Results ----
+
+HELPER uint32_t bits(float x) { return __float_as_uint(x); }
+HELPER uint32_t bits(int x) { return x; }
+
+template <int BFLOAT> HELPER uint32_t pack(const float* x) {
+  uint32_t pair;
+  if (BFLOAT) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x[1]), "f"(x[0]));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x[1]), "f"(x[0]));
+  return pair;
+}
+
+// Two neighbouring results, rounded to BYTES each.
+template <int BYTES, int BFLOAT, typename T> HELPER void store_pair(void* to, const T* x) {
+  if constexpr (BYTES == 2) *(uint32_t*)to = pack<BFLOAT>(x);
+  else *(uint2*)to = make_uint2(bits(x[0]), bits(x[1]));
+}
+
+// A 16x16 piece of results, rounded to 16 bits. Each lane names the start of half a row.
+template <int BFLOAT> HELPER void store_matrices(void* row, const float* x) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :: "r"(shared_address(row)), "r"(pack<BFLOAT>(x)), "r"(pack<BFLOAT>(x + 2)),
+                  "r"(pack<BFLOAT>(x + 4)), "r"(pack<BFLOAT>(x + 6)) : "memory");
+}
+
+// ---- Partial sums, four to a lane ----
+
+template <typename T> HELPER void send_sums(void* to, const T* x, void* barrier, int rank) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+               " [%0], {%1, %2, %3, %4}, [%5];"
+               :: "r"(peer_address(to, rank)), "r"(bits(x[0])), "r"(bits(x[1])), "r"(bits(x[2])),
+                  "r"(bits(x[3])), "r"(peer_address(barrier, rank)) : "memory");
+}
+
+template <typename T> struct __align__(16) Four { T x[4]; };
+
+template <typename T> HELPER void put_sums(void* to, const T* x) {
+  *(Four<T>*)to = {x[0], x[1], x[2], x[3]};
+}
+
+template <typename T> HELPER void add_sums(T* x, const void* from) {
+  const Four<T> other = *(const Four<T>*)from;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) x[i] += other.x[i];
+}
+
+// A flag passes one warp's writes to a warp of another block. Its taker lowers it again.
+HELPER void raise_flag(int* flag) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) asm volatile("st.release.gpu.b32 [%0], 1;" :: "l"(flag) : "memory");
+}
+
+HELPER void take_flag(int* flag) {
+  if (threadIdx.x % 32 == 0)
+    asm volatile("{ .reg .pred p; .reg .b32 v; AGAIN: ld.acquire.gpu.b32 v, [%0];"
+                 " setp.eq.b32 p, v, 0; @p bra AGAIN; st.relaxed.gpu.b32 [%0], 0; }"
+                 :: "l"(flag) : "memory");
+  __syncwarp();
+}

@@ -1,0 +1,20 @@
+#ifdef __CUDACC_RTC__
+typedef signed char int8_t;
+typedef unsigned char uint8_t;
+typedef short int16_t;
+typedef unsigned short uint16_t;
+typedef int int32_t;
+typedef unsigned int uint32_t;
+typedef long long int64_t;
+typedef unsigned long long uint64_t;
+struct __align__(64) CUtensorMap { uint64_t opaque[16]; };
+#else
+#include <cstdint>
+#include <cuda.h>
+#endif
+
+#define HELPER __device__ __forceinline__
+
+HELPER uint32_t shared_address(const void* p) { return (uint32_t)__cvta_generic_to_shared(p); }
+HELPER void sync_block() { __syncthreads(); }
+HELPER void sync_warp() { __syncwarp(); }

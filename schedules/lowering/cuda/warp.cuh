@@ -1,0 +1,45 @@
+template <int BYTES> struct Word;
+template <> struct Word<1> { typedef uint8_t type; };
+template <> struct Word<2> { typedef uint16_t type; };
+template <> struct Word<4> { typedef uint32_t type; };
+template <> struct Word<8> { typedef uint2 type; };
+template <> struct Word<16> { typedef uint4 type; };
+
+// Both copies go from global to shared memory, and write zeros where `inside` is false.
+template <int BYTES> HELPER void copy_now(void* to, const void* from, bool inside) {
+  typedef typename Word<BYTES>::type T;
+  *(T*)to = inside ? __ldg((const T*)from) : T{};
+}
+
+template <int BYTES> HELPER void copy_async(void* to, const void* from, bool inside) {
+  if (BYTES == 16)  // only the widest copy may bypass L1
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                 :: "r"(shared_address(to)), "l"(from), "r"(inside ? 16 : 0));
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                 :: "r"(shared_address(to)), "l"(from), "n"(BYTES), "r"(inside ? BYTES : 0));
+}
+
+HELPER void commit_copies() { asm volatile("cp.async.commit_group;"); }
+
+template <int PENDING> HELPER void wait_copies() {
+  asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
+}
+
+template <int TRANSPOSED> HELPER void load_matrices(void* fragment, const void* row) {
+  uint32_t* r = (uint32_t*)fragment;
+  if (TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(row)));
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(row)));
+}
+
+// Tensor cores ignore the last 13 bits of a float. Adding half of that range makes it a rounding.
+HELPER void round_to_tf32(void* fragment) {
+  float* x = (float*)fragment;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    if (isfinite(x[i])) x[i] = __uint_as_float(__float_as_uint(x[i]) + 0x1000);
+}

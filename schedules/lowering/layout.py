@@ -1,0 +1,31 @@
+"""Index formulas that all families share. They take Python integers or TVM expressions."""
+
+from typing import Any
+
+from tvm import tirx
+
+CHUNK = 16  # bytes; the unit that ldmatrix, cp.async and TMA's swizzle move
+
+
+def swizzled(row: Any, chunk: Any, row_bytes: int) -> Any:
+    """Where a row's 16-byte chunk goes, so that eight rows of one column share no bank."""
+    span = min(row_bytes, 128)
+    return chunk ^ (row // (128 // span) % (span // CHUNK))
+
+
+def rasterized(index: Any, rows: int, columns: int, group: int) -> tuple[Any, Any]:
+    """Row and column of tile `index`, going down `group` rows before stepping right.
+
+    Blocks that run at the same time then cover a near-square, and share operands through L2.
+    """
+    if group >= rows:
+        return index % rows, index // rows
+    first = index // (group * columns) * group
+    within = index % (group * columns)
+    height = group if rows % group == 0 else tirx.min(group, rows - first)
+    return first + tirx.truncmod(within, height), tirx.truncdiv(within, height)
+
+
+def fragment_position(lane: Any, entry: Any) -> tuple[Any, Any]:
+    """Row and column of a lane's accumulator entry, in a row of 16x8 mma or wgmma fragments."""
+    return entry // 2 % 2 * 8 + lane // 4, entry // 4 * 8 + lane % 4 * 2 + entry % 2

@@ -1,0 +1,163 @@
+"""Which block works on what: one tile each, persistent blocks, or stream-K."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+
+from ...lowering.ir import IRExpr
+from ...lowering.layout import rasterized
+from ...lowering.writer import KernelWriter
+from ...plan import Bound, Plan, Step
+from ...space import Expr, ceil_div, where
+from ..common import AXES, raster_group
+from .tiling import Cluster, Tiling
+
+
+@dataclass(frozen=True)
+class Work:
+    """A run of k steps on one tile."""
+
+    number: IRExpr  # among this block's runs
+    tile: IRExpr
+    origin: tuple[IRExpr, IRExpr]  # first row and column of the output
+    first_step: IRExpr
+    steps: IRExpr
+    steps_before: IRExpr  # that this block has taken on earlier runs
+
+
+@dataclass(frozen=True)
+class Walk:
+    """One block's way through the tiles.
+
+    With stream-K, the k steps of the first `streamed` tiles are laid end to end and cut into an
+    equal share for each cluster. The other tiles make whole waves, and are dealt out in turn.
+    """
+
+    w: KernelWriter
+    counts: tuple[int, int]  # of cluster tiles along i and j
+    extents: tuple[int, int]  # of a cluster, in blocks
+    tile: tuple[int, int]
+    raster: int
+    clusters: int
+    k_steps: int
+    streamed: int
+    cluster: IRExpr
+    rank: IRExpr
+
+    def coordinate(self, axis: int) -> IRExpr:
+        """This block's place in its cluster, along i, j or (2) k."""
+        down, across = self.extents
+        return (self.rank % down, self.rank // down % across, self.rank // (down * across))[axis]
+
+    def share_start(self, cluster: IRExpr) -> IRExpr:
+        return cluster * (self.streamed * self.k_steps) // self.clusters
+
+    def share_holding(self, step: IRExpr) -> IRExpr:
+        return ((step + 1) * self.clusters - 1) // (self.streamed * self.k_steps)
+
+    @property
+    def steps(self) -> IRExpr:
+        """All the k steps that this block takes."""
+        share = self.share_start(self.cluster + 1) - self.share_start(self.cluster)
+        return share + self._whole_tiles * self.k_steps
+
+    @property
+    def _whole_tiles(self) -> Any:
+        tiles = self.counts[0] * self.counts[1] - self.streamed
+        if tiles % self.clusters == 0:
+            return tiles // self.clusters
+        return (tiles + self.clusters - 1 - self.cluster) // self.clusters
+
+    @contextlib.contextmanager
+    def each(self, first: Any = 0, stride: int = 1) -> Iterator[Work]:
+        """A loop over this block's runs: from number `first`, every `stride`-th."""
+        w, k_steps = self.w, self.k_steps
+        start, stop, shared = 0, 0, 0
+        if self.streamed:
+            start = w.let("share_start", self.share_start(self.cluster))
+            stop = w.let("share_stop", self.share_start(self.cluster + 1))
+            shared = w.let("shared_tiles", (stop - 1) // k_steps - start // k_steps + 1)
+        with w.loop("turn", (shared + self._whole_tiles + (stride - 1 - first)) // stride) as turn:
+            number = w.let("run", turn * stride + first)
+            tile = self.streamed + (number - shared) * self.clusters + self.cluster
+            begin, steps, before = 0, k_steps, stop - start + (number - shared) * k_steps
+            if self.streamed:
+                is_shared, base = number < shared, (start // k_steps + number) * k_steps
+                tile = tirx.Select(is_shared, start // k_steps + number, tile)
+                begin = w.let("first_step", tirx.max(start - base, 0))
+                steps = tirx.Select(is_shared, tirx.min(stop - base, k_steps) - begin, k_steps)
+                before = tirx.Select(is_shared, tirx.max(base - start, 0), before)
+            tile = w.let("tile", tile)
+            first_step = begin + self.coordinate(2) * k_steps
+            yield Work(number, tile, self._origin(tile), first_step, w.let("steps", steps), w.let("before", before))
+
+    def _origin(self, tile: IRExpr) -> tuple[IRExpr, IRExpr]:
+        place = rasterized(tile, *self.counts, self.raster)
+        i, j = (
+            self.w.let(f"{name}0", (place[axis] * self.extents[axis] + self.coordinate(axis)) * self.tile[axis])
+            for axis, name in enumerate(AXES)
+        )
+        return i, j
+
+
+@dataclass(frozen=True)
+class Grid:
+    tiles: Expr  # block tiles, including those that only fill up a cluster
+    blocks: Expr
+    k_steps: Expr
+    persistent: Expr
+    stream_k: Expr
+    raster: Expr
+    writer: Step[KernelWriter]
+    walk: Step[Walk]
+
+
+def schedule_tiles(plan: Plan, tiling: Tiling, cluster: Cluster) -> Grid:
+    output, partial = plan.stage(plan.dag.name), plan.stage(f"{plan.dag.name}.partial")
+    down, across = (
+        output.derive(f"clusters_{axis}", ceil_div(extent, tile * blocks))
+        for axis, extent, tile, blocks in zip(AXES, plan.dag.shape, tiling.tile, cluster.extents, strict=True)
+    )
+    tiles = output.derive("cluster_tiles", down * across)
+    raster = raster_group(plan, down)
+    steps = partial.derive("k_steps", ceil_div(plan.dag.depth, tiling.tile_k * cluster.split))
+    partial.require((cluster.split - 1) * steps * tiling.tile_k < plan.dag.depth, "every slice of k has work")
+
+    persistent = output.knob("persistent", (0, 1), "one block for each SM, looping over tiles")
+    stream_k = partial.knob("stream_k", (0, 1), "share the last wave's k steps out among all SMs")
+    # SMs come in pairs, but larger clusters may leave some of a GPC's idle, and queue behind others.
+    output.require(persistent.implies((cluster.size <= 2) & (cluster.split == 1)), "persistent blocks are all resident at once")
+    output.require(tiling.ping_pong.implies(persistent), "ping-pong needs a loop over tiles")
+    resident = output.derive("resident", where(cluster.size == 1, 2, 1) * (plan.task.hardware.sms // 2))
+    output.require(persistent.implies((tiles > resident) | stream_k), "a persistent block has more than one tile")
+    partial.require(stream_k.implies(persistent & (tiles % resident != 0)), "stream-K evens out a persistent grid")
+    partial.require(stream_k.implies(tiles * steps >= resident), "every share of stream-K has work")
+    clusters = where(persistent, resident, tiles)
+    blocks = output.derive("blocks", clusters * cluster.size)
+
+    @Step
+    def writer(at: Bound) -> KernelWriter:
+        return KernelWriter(plan.task, at[blocks], at[tiling.threads])
+
+    @Step
+    def walk(at: Bound) -> Walk:
+        w, count, size = at[writer], at[clusters], at[cluster.size]
+        # A whole wave joins the partial one, so that no tile is cut into more than two runs.
+        streamed = min(at[tiles], at[tiles] % count + count) if at[stream_k] else 0
+        return Walk(
+            w,
+            counts=(at[down], at[across]),
+            extents=(at[cluster.extents[0]], at[cluster.extents[1]]),
+            tile=(at[tiling.tile[0]], at[tiling.tile[1]]),
+            raster=at[raster],
+            clusters=count,
+            k_steps=at[steps],
+            streamed=streamed,
+            cluster=w.let("cluster", w.block // size),
+            rank=w.let("rank", w.block % size),
+        )
+
+    return Grid(tiles * cluster.sharing, blocks, steps, persistent, stream_k, raster, writer, walk)

@@ -1,0 +1,104 @@
+"""An operand's stage: TMA copies its tiles into the ring, and wgmma reads them from there."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+
+from ...dag import Operand
+from ...geometry import Load
+from ...kernel import TensorMap
+from ...lowering.ir import IRExpr, helper
+from ...lowering.layout import CHUNK
+from ...lowering.writer import KernelWriter, SharedArray
+from ...plan import Bound, Plan, Step
+from ...space import Expr
+from .grid import Grid, Work
+from .ring import Ring
+from .tiling import PANEL_ROW, Cluster, Tiling
+
+ATOM_ROWS = 8  # the swizzle repeats after this many
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """The ring's slots for one operand. A slot is a stack of panels, whose rows are 128 bytes."""
+
+    w: KernelWriter
+    x: Operand
+    slots: SharedArray
+    tensor_map: IRExpr
+    tile_k: int
+    rows: int  # of a panel
+    box_rows: int  # the part of them that this block fetches
+    part: IRExpr
+    peers: IRExpr  # mask of the blocks that receive it
+    evict_first: int
+
+    @property
+    def _panel_bytes(self) -> int:
+        return self.rows * PANEL_ROW
+
+    def fetch(self, slot: IRExpr, work: Work, step: IRExpr, barrier: IRExpr) -> None:
+        w, x = self.w, self.x
+        row, column = x.stored(work.origin[x.axis], (work.first_step + step) * self.tile_k)
+        skipped = self.part * self.box_rows
+        with w.unrolled("panel", self.slots.item_bytes // self._panel_bytes) as panel:
+            w.call(
+                f"load_box<{self.box_rows < self.rows:d}, {self.evict_first}>",
+                self.slots.at(slot, panel * self._panel_bytes + skipped * PANEL_ROW),
+                self.tensor_map,
+                row + skipped,
+                column + panel * (PANEL_ROW // x.dtype.size),
+                barrier,
+                self.peers,
+            )
+
+    def describe(self, position: Any = 0) -> IRExpr:
+        """wgmma's descriptor of the first slot, from row or column `position` of the tile on."""
+        panel = self._panel_bytes if self.x.transposed else CHUNK  # unused when k is contiguous
+        start = self.slots.at(0, self._offset(position, 0))
+        return self.w.let(f"{self.x.name}_tile", helper(f"describe_tile<{panel}>", start, returns="uint64"))
+
+    def advance(self, descriptor: IRExpr, slot: Any = 0, position: Any = 0, k: Any = 0) -> IRExpr:
+        chunks = slot * (self.slots.item_bytes // CHUNK) + self._offset(position, k) // CHUNK
+        return descriptor + tirx.Cast("uint64", chunks)
+
+    def _offset(self, position: Any, k: Any) -> Any:
+        row, column = self.x.stored(position, k)
+        byte = column * self.x.dtype.size
+        return byte // PANEL_ROW * self._panel_bytes + row * PANEL_ROW + byte % PANEL_ROW
+
+
+@dataclass(frozen=True)
+class TmaCopy:
+    load: Load
+    bytes: Expr
+    tiles: Step[Tiles]
+
+
+def stage_shared(plan: Plan, x: Operand, tiling: Tiling, cluster: Cluster, grid: Grid, ring: Ring) -> TmaCopy:
+    stage = plan.stage(f"{x.name}.shared")
+    sharers = cluster.extents[1 - x.axis]
+    evict_first = stage.knob("evict_first", (0, 1), "hint to L2 that the tile will not be read again")
+    rows, columns = x.stored(tiling.tile[x.axis], tiling.tile_k)
+    if x.transposed:
+        stage.require(columns * x.dtype.size % PANEL_ROW == 0, "a transposed tile is whole panels wide")
+    stage.require(rows % (ATOM_ROWS * sharers) == 0, "each block fetches whole 8-row swizzle atoms")
+    elements = stage.derive("elements", rows * columns)
+    size = stage.derive("bytes", elements * x.dtype.size * ring.stages)
+
+    @Step
+    def tiles(at: Bound) -> Tiles:
+        w, walk = at[grid.writer], at[grid.walk]
+        box = at[rows // sharers], PANEL_ROW // x.dtype.size
+        tensor_map = w.tensor_map(TensorMap(x.name, x.dtype, x.stored(*x.extents), box))
+        # The blocks that share this operand differ only in their place along the other axis.
+        part, stride = walk.coordinate(1 - x.axis), 1 if x.axis else walk.extents[0]
+        pattern = sum(1 << sharer * stride for sharer in range(at[sharers]))
+        peers = tirx.const(pattern) << (walk.rank - part * stride) if at[sharers] > 1 else 0
+        slots = w.shared(at[ring.stages], at[elements] * x.dtype.size)
+        return Tiles(w, x, slots, tensor_map, at[tiling.tile_k], at[rows], box[0], part, peers, at[evict_first])
+
+    load = Load(elements, columns * x.dtype.size, PANEL_ROW, CHUNK // x.dtype.size, 1, sharers)
+    return TmaCopy(load, size, tiles)

@@ -1,0 +1,1 @@
+"""Rules for wmma and mma, in which every warp loads, multiplies and stores: `s_tir` schedules."""

@@ -1,0 +1,82 @@
+"""A Task: everything that decides which kernels are correct, and where they run."""
+
+import math
+from dataclasses import dataclass
+
+from .dtypes import DTYPES, OUTPUTS, DType
+from .errors import InputError, unknown
+from .hardware import Hardware
+from .ops import OPERATORS
+from .ops.base import Operator, Problem, Tensor
+from .ops.epilogue import EPILOGUES
+
+LAYOUTS = ("NT", "NN", "TN", "TT")
+MAX_ELEMENTS = 2**31 - 2**24  # 32-bit indices, with room for the padding of the last tile
+
+
+@dataclass(frozen=True)
+class Task:
+    problem: Problem
+    hardware: Hardware
+
+    @property
+    def operator(self) -> Operator:
+        return OPERATORS[self.problem.op]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The kernel's inputs, then its output."""
+        return self.operator.tensors(self.problem)
+
+    @property
+    def flops(self) -> int:
+        return self.operator.flops(self.problem)
+
+    @property
+    def bytes(self) -> int:
+        """The least traffic: every tensor moved once."""
+        return sum(tensor.bytes for tensor in self.tensors)
+
+
+def check_problem(problem: Problem) -> None:
+    """Raise InputError for a problem that no GPU could tune."""
+    if problem.op not in OPERATORS:
+        raise unknown("operator", problem.op, OPERATORS)
+    operator = OPERATORS[problem.op]
+    names = operator.arguments
+    if len(problem.args) != len(names):
+        missing = f"; {names[len(problem.args)]} is missing" if len(problem.args) < len(names) else ""
+        raise InputError(f"{problem.op} takes [{', '.join(names)}], not {len(problem.args)} values{missing}")
+    for name, size in zip(names, problem.args, strict=True):
+        if type(size) is not int or size < 1:
+            raise InputError(f"{name} must be a positive whole number, not {size!r:.40}")
+    _check_types(problem.in_dtype, problem.out_dtype)
+    if problem.layout not in LAYOUTS:
+        raise unknown("layout", problem.layout, LAYOUTS)
+    _check_epilogue(problem)
+    for tensor in operator.tensors(problem):
+        if math.prod(size + 256 for size in tensor.shape) > MAX_ELEMENTS:
+            raise InputError(
+                f"{tensor.name} {list(tensor.shape)} is too large: kernels use 32-bit indices, so a "
+                "tensor, with each side padded by a tile of 256, must have under 2^31 elements"
+            )
+
+
+def _check_types(operand: DType, output: DType) -> None:
+    if operand not in OUTPUTS:
+        choices = ", ".join(dtype.name for dtype in OUTPUTS)
+        hint = " (tfloat32 reads float32 tensors)" if operand is DTYPES["float32"] else ""
+        raise InputError(f"tensor cores take in_dtype {choices}, not {operand.name}{hint}")
+    if output not in OUTPUTS[operand]:
+        choices = " or ".join(dtype.name for dtype in OUTPUTS[operand])
+        raise InputError(f"in_dtype {operand.name} gives out_dtype {choices}, not {output.name}")
+
+
+def _check_epilogue(problem: Problem) -> None:
+    for name in problem.epilogue:
+        if name not in EPILOGUES:
+            raise unknown("epilogue", name, EPILOGUES)
+        if problem.epilogue.count(name) > 1:
+            raise InputError(f"the epilogue names {name} twice")
+        if problem.out_dtype.is_integer and not EPILOGUES[name].on_integers:
+            raise InputError(f"{name} needs a floating-point out_dtype, not {problem.out_dtype.name}")
