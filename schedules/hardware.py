@@ -27,6 +27,11 @@ class Hardware:
     bandwidth_gbs: int  # of device memory
 
     @property
+    def model(self) -> tuple[str, int, int]:
+        """Equal for GPUs whose timings can be compared."""
+        return self.name, self.capability, self.sms
+
+    @property
     def arch(self) -> str:
         """The compiler's target. Hopper's own instructions need the suffix."""
         return f"sm_{self.capability}" + "a" * (self.capability == 90)

@@ -15,7 +15,9 @@ from .machine import run_program
 from .memory import Fault
 
 FEW_SMS = (4, 6, 10)  # so that persistent blocks loop over a handful of tiles
-SCALES = sorted(((i, j, k) for i in (1, 2, 3, 5) for j in (1, 2, 3, 5) for k in (1, 3, 9)), key=math.prod)
+SCALES = sorted(
+    ((i, j, k) for i in (1, 2, 3, 5) for j in (1, 2, 3, 5) for k in (1, 3, 9)), key=math.prod
+)
 
 
 def check_on_cpu(plan: Plan, config: Config) -> Problem:
@@ -35,7 +37,10 @@ def scaled_down(plan: Plan, config: Config) -> Plan:
     """The smallest task that keeps the knobs valid, the edges as ragged, and the pipeline turning."""
     task, geometry, at = plan.task, plan.geometry, Bound(plan.space, config)
     across, down = (at[load.sharers] for load in geometry.loads)
-    periods = [at[tile] * count for tile, count in zip(geometry.tile, (down, across, at[geometry.split]), strict=True)]
+    periods = [
+        at[tile] * count
+        for tile, count in zip(geometry.tile, (down, across, at[geometry.split]), strict=True)
+    ]
     extents = (*plan.dag.shape, plan.dag.depth)
 
     def shrunk(extent: int, period: int, count: int) -> int:
@@ -46,7 +51,9 @@ def scaled_down(plan: Plan, config: Config) -> Plan:
         sizes = map(shrunk, extents, periods, (i, j, k * at[geometry.stages] + 1))
         problem = task.operator.resized(task.problem, *sizes)
         for sms in FEW_SMS:
-            small = plan_for(Task(problem, dataclasses.replace(task.hardware, sms=sms)), plan.family)
+            small = plan_for(
+                Task(problem, dataclasses.replace(task.hardware, sms=sms)), plan.family
+            )
             if small.space.allows(config):
                 return small
     return plan

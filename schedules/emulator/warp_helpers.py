@@ -93,13 +93,23 @@ def _rows(start: Pointer, rows: int, pitch_bytes: int) -> Pointer:
 
 
 @helper
-def tvm_fill_fragment(warp: Warp, array: Pointer, m: int, n: int, _: int, index: int, value: Any) -> None:
+def tvm_fill_fragment(
+    warp: Warp, array: Pointer, m: int, n: int, _: int, index: int, value: Any
+) -> None:
     warp.fragments[array.memory, index] = np.full((m, n), value, sum_type(warp.block.operand).numpy)
 
 
 @helper
 def tvm_load_matrix_sync(
-    warp: Warp, array: Pointer, m: int, n: int, k: int, index: int, tile: Pointer, pitch: int, major: str
+    warp: Warp,
+    array: Pointer,
+    m: int,
+    n: int,
+    k: int,
+    index: int,
+    tile: Pointer,
+    pitch: int,
+    major: str,
 ) -> None:
     is_b, dtype = "matrix_b" in array.memory.name, warp.block.operand.numpy
     transposed = (major == "row_major") == is_b
@@ -110,13 +120,23 @@ def tvm_load_matrix_sync(
 
 @helper
 def tvm_mma_sync(warp: Warp, *args: Any) -> None:
-    result, a, b, sums = ((array.memory, index) for array, index in zip(args[::2], args[1::2], strict=True))
+    result, a, b, sums = (
+        (array.memory, index) for array, index in zip(args[::2], args[1::2], strict=True)
+    )
     held = warp.fragments
     held[result] = held[sums] + multiply(warp, held[a], held[b])
 
 
 @helper
 def tvm_store_matrix_sync(
-    warp: Warp, array: Pointer, m: int, n: int, _k: int, index: int, tile: Pointer, pitch: int, _major: str
+    warp: Warp,
+    array: Pointer,
+    m: int,
+    n: int,
+    _k: int,
+    index: int,
+    tile: Pointer,
+    pitch: int,
+    _major: str,
 ) -> None:
     _rows(tile, m, pitch * 4).write(warp.fragments[array.memory, index], n, aligned=False)

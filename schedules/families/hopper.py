@@ -35,7 +35,9 @@ def declare(plan: Plan) -> None:
     loop = main_loop(plan, tiling, grid, ring, a, b)
     output = stage_output(plan, tiling, cluster, grid)
     partial = stage_partial(plan, tiling, cluster, grid, output)
-    shared = limit_shared(plan, a.bytes + b.bytes + output.bytes + partial.bytes + ring.bytes + loop.bytes)
+    shared = limit_shared(
+        plan, a.bytes + b.bytes + output.bytes + partial.bytes + ring.bytes + loop.bytes
+    )
 
     allowed = plan.task.problem.dependent_launch
     dependent = plan.stage(name).knob(
@@ -68,7 +70,10 @@ def declare(plan: Plan) -> None:
         with w.when(w.warp >= consumers * GROUP_WARPS):
             if at[tiling.regrow]:
                 w.call(f"shrink_registers<{PRODUCER_REGISTERS}>")
-            with w.when(w.warp == consumers * GROUP_WARPS), w.when(helper("elect_one", returns="bool")):
+            with (
+                w.when(w.warp == consumers * GROUP_WARPS),
+                w.when(helper("elect_one", returns="bool")),
+            ):
                 at[loop.produce]
         with w.otherwise():
             if at[tiling.regrow]:
@@ -79,7 +84,9 @@ def declare(plan: Plan) -> None:
                 finish(work, multiply(work))
             at[output.results].wait_for_stores()
         helpers = cuda_source("hopper") + at[loop.source]
-        return w.finish(helpers, at[cluster.size], bool(at[dependent]), whole_sm=bool(at[tiling.regrow]))
+        return w.finish(
+            helpers, at[cluster.size], bool(at[dependent]), whole_sm=bool(at[tiling.regrow])
+        )
 
     plan.program = program
     plan.geometry = Geometry(

@@ -37,12 +37,14 @@ def wgmma_source(instruction: Instruction, n: int, transposed: tuple[bool, bool]
     flags += [int(flag) for flag in transposed] if instruction.transposes else []
     return f"""
 template <int N, int X_TRANSPOSED, int Y_TRANSPOSED>
-HELPER void wgmma({kind}* d, uint64_t x, uint64_t y, bool add) {{
-  asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0;"
+HELPER void wgmma({kind}* d, int x, int y, bool add) {{
+  asm volatile("{{ .reg .pred p; .reg .b64 x, y; setp.ne.b32 p, %{count + 2}, 0;"
+               " mov.b64 x, {{%{count}, " DESCRIPTOR_HIGH "}};"
+               " mov.b64 y, {{%{count + 1}, " DESCRIPTOR_HIGH "}};"
                " wgmma.mma_async.sync.aligned.m64n{n}k{instruction.k}.{wide}.{narrow}.{narrow}"
                " {_registers(0, count)},"
-               " %{count}, %{count + 1}, {", ".join(["p", *map(str, flags)])}; }}"
+               " x, y, {", ".join(["p", *map(str, flags)])}; }}"
                : {sums}
-               : "l"(x), "l"(y), "r"((int)add));
+               : "r"(x), "r"(y), "r"((int)add));
 }}
 """

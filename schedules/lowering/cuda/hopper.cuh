@@ -57,7 +57,7 @@ HELPER void arrive_expecting(void* barrier, int bytes) {
 }
 
 HELPER void wait_barrier(void* barrier, uint32_t parity) {
-  asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 10000000;"
+  asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
                " @!p bra AGAIN; }" :: "r"(shared_address(barrier)), "r"(parity) : "memory");
 }
 
@@ -102,11 +102,12 @@ template <int PENDING> HELPER void wait_stores() {
 
 // ---- wgmma ----
 
-// A tile with the 128-byte swizzle: groups of eight rows lie 1024 bytes apart, and panels of
-// 128-byte rows PANEL bytes apart. The low bits hold the address in units of 16 bytes.
-template <int PANEL> HELPER uint64_t describe_tile(const void* tile) {
-  return 1ull << 62 | 64ull << 32 | (uint64_t)(PANEL >> 4) << 16 | (shared_address(tile) & 0x3ffff) >> 4;
+// The low half of a tile's descriptor: its address, and the distance between its panels of 128-byte
+// rows, in units of 16 bytes. The high half is the same for every tile.
+template <int PANEL> HELPER int describe_tile(const void* tile) {
+  return PANEL >> 4 << 16 | (shared_address(tile) & 0x3ffff) >> 4;
 }
+#define DESCRIPTOR_HIGH "0x40000040"  // the 128-byte swizzle; groups of 8 rows lie 1024 bytes apart
 
 HELPER void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 HELPER void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

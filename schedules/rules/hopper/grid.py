@@ -92,12 +92,22 @@ class Walk:
                 before = tirx.Select(is_shared, tirx.max(base - start, 0), before)
             tile = w.let("tile", tile)
             first_step = begin + self.coordinate(2) * k_steps
-            yield Work(number, tile, self._origin(tile), first_step, w.let("steps", steps), w.let("before", before))
+            yield Work(
+                number,
+                tile,
+                self._origin(tile),
+                first_step,
+                w.let("steps", steps),
+                w.let("before", before),
+            )
 
     def _origin(self, tile: IRExpr) -> tuple[IRExpr, IRExpr]:
         place = rasterized(tile, *self.counts, self.raster)
         i, j = (
-            self.w.let(f"{name}0", (place[axis] * self.extents[axis] + self.coordinate(axis)) * self.tile[axis])
+            self.w.let(
+                f"{name}0",
+                (place[axis] * self.extents[axis] + self.coordinate(axis)) * self.tile[axis],
+            )
             for axis, name in enumerate(AXES)
         )
         return i, j
@@ -119,21 +129,36 @@ def schedule_tiles(plan: Plan, tiling: Tiling, cluster: Cluster) -> Grid:
     output, partial = plan.stage(plan.dag.name), plan.stage(f"{plan.dag.name}.partial")
     down, across = (
         output.derive(f"clusters_{axis}", ceil_div(extent, tile * blocks))
-        for axis, extent, tile, blocks in zip(AXES, plan.dag.shape, tiling.tile, cluster.extents, strict=True)
+        for axis, extent, tile, blocks in zip(
+            AXES, plan.dag.shape, tiling.tile, cluster.extents, strict=True
+        )
     )
     tiles = output.derive("cluster_tiles", down * across)
     raster = raster_group(plan, down)
     steps = partial.derive("k_steps", ceil_div(plan.dag.depth, tiling.tile_k * cluster.split))
-    partial.require((cluster.split - 1) * steps * tiling.tile_k < plan.dag.depth, "every slice of k has work")
+    partial.require(
+        (cluster.split - 1) * steps * tiling.tile_k < plan.dag.depth, "every slice of k has work"
+    )
 
     persistent = output.knob("persistent", (0, 1), "one block for each SM, looping over tiles")
     stream_k = partial.knob("stream_k", (0, 1), "share the last wave's k steps out among all SMs")
     # SMs come in pairs, but larger clusters may leave some of a GPC's idle, and queue behind others.
-    output.require(persistent.implies((cluster.size <= 2) & (cluster.split == 1)), "persistent blocks are all resident at once")
+    output.require(
+        persistent.implies((cluster.size <= 2) & (cluster.split == 1)),
+        "persistent blocks are all resident at once",
+    )
     output.require(tiling.ping_pong.implies(persistent), "ping-pong needs a loop over tiles")
-    resident = output.derive("resident", where(cluster.size == 1, 2, 1) * (plan.task.hardware.sms // 2))
-    output.require(persistent.implies((tiles > resident) | stream_k), "a persistent block has more than one tile")
-    partial.require(stream_k.implies(persistent & (tiles % resident != 0)), "stream-K evens out a persistent grid")
+    resident = output.derive(
+        "resident", where(cluster.size == 1, 2, 1) * (plan.task.hardware.sms // 2)
+    )
+    output.require(
+        persistent.implies((tiles > resident) | stream_k),
+        "a persistent block has more than one tile",
+    )
+    partial.require(
+        stream_k.implies(persistent & (tiles % resident != 0)),
+        "stream-K evens out a persistent grid",
+    )
     partial.require(stream_k.implies(tiles * steps >= resident), "every share of stream-K has work")
     clusters = where(persistent, resident, tiles)
     blocks = output.derive("blocks", clusters * cluster.size)

@@ -27,7 +27,9 @@ class Partial:
     finish: Step[Callable[[Work, Buffer], None]]  # takes a run's sums all the way to the output
 
 
-def stage_partial(plan: Plan, tiling: Tiling, cluster: Cluster, grid: Grid, output: Output) -> Partial:
+def stage_partial(
+    plan: Plan, tiling: Tiling, cluster: Cluster, grid: Grid, output: Output
+) -> Partial:
     stage, split = plan.stage(f"{plan.dag.name}.partial"), cluster.split
     wide = plan.instruction.accumulator.storage
     fragments = tiling.tile_warps * tiling.fragments
@@ -54,14 +56,22 @@ def stage_partial(plan: Plan, tiling: Tiling, cluster: Cluster, grid: Grid, outp
         """Split-K: fragments are dealt to the blocks in turn, through each other's shared memory."""
         w, walk, cells, barrier = at[grid.writer], at[grid.walk], at[inbox], at[delivered]
         assert cells and barrier
-        slices, sharing, warps, per_warp = (at[x] for x in (split, cluster.sharing, tiling.tile_warps, tiling.fragments))
+        slices, sharing, warps, per_warp = (
+            at[x] for x in (split, cluster.sharing, tiling.tile_warps, tiling.fragments)
+        )
         here, byte = walk.coordinate(2), w.lane * LANE_BYTES
         if sharing == 1:  # without multicast, this is the first time that a peer is touched
             w.call("wait_cluster")
         with w.unrolled("fragment", per_warp) as fragment:
             index = w.let("index", w.warp * per_warp + fragment)
             cell, owner = cells.at(index // slices * slices + here, byte), index % slices
-            w.call("send_sums", cell, sums.ptr_to([fragment * 4]), barrier.at(), owner * sharing + walk.rank % sharing)
+            w.call(
+                "send_sums",
+                cell,
+                sums.ptr_to([fragment * 4]),
+                barrier.at(),
+                owner * sharing + walk.rank % sharing,
+            )
         w.call("wait_for_peers", barrier.at())
         with w.unrolled("turn", -(-at[owned] // warps)) as turn:
             first = w.let("cell", (turn * warps + w.warp) * slices)
@@ -71,7 +81,9 @@ def stage_partial(plan: Plan, tiling: Tiling, cluster: Cluster, grid: Grid, outp
                     w.assign(total, entry, tirx.const(0, wide))
                 with w.unrolled("source", slices) as source:
                     w.call("add_sums", total.ptr_to([0]), cells.at(first + source, byte))
-                at[output.results].store_fragment(work, total, 0, (first + here) // per_warp, (first + here) % per_warp)
+                at[output.results].store_fragment(
+                    work, total, 0, (first + here) // per_warp, (first + here) % per_warp
+                )
 
     def add_in_workspace(at: Bound, work: Work, sums: Buffer) -> None:
         """Stream-K: a tile belongs to the block with its first step. Later ones leave it their sums.
@@ -84,15 +96,25 @@ def stage_partial(plan: Plan, tiling: Tiling, cluster: Cluster, grid: Grid, outp
         flags, warp = w.workspace("flags", (blocks, warps), "int32"), w.warp % warps
         with w.when(work.first_step > 0):
             with w.unrolled("fragment", per_warp) as fragment:
-                w.call("put_sums", left.ptr_to([w.block, warp, fragment, w.lane, 0]), sums.ptr_to([fragment * 4]))
+                w.call(
+                    "put_sums",
+                    left.ptr_to([w.block, warp, fragment, w.lane, 0]),
+                    sums.ptr_to([fragment * 4]),
+                )
             w.call("raise_flag", flags.ptr_to([w.block, warp]))
         with w.otherwise():
             last = walk.share_holding((work.tile + 1) * walk.k_steps - 1)
-            with w.loop("helper", tirx.Select(work.steps < walk.k_steps, last - walk.cluster, 0)) as later:
+            with w.loop(
+                "helper", tirx.Select(work.steps < walk.k_steps, last - walk.cluster, 0)
+            ) as later:
                 peer = w.let("peer", w.block + (later + 1) * size)
                 w.call("take_flag", flags.ptr_to([peer, warp]))
                 with w.unrolled("fragment", per_warp) as fragment:
-                    w.call("add_sums", sums.ptr_to([fragment * 4]), left.ptr_to([peer, warp, fragment, w.lane, 0]))
+                    w.call(
+                        "add_sums",
+                        sums.ptr_to([fragment * 4]),
+                        left.ptr_to([peer, warp, fragment, w.lane, 0]),
+                    )
             at[output.results].store_tile(work, sums)
 
     @Step

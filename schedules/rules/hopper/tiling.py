@@ -58,7 +58,9 @@ class Cluster:
 def check_operands(plan: Plan) -> None:
     for x in plan.dag.operands:
         if not x.in_memory:
-            raise InputError(f"the hopper family cannot take {x.name}: TMA copies only stored tensors")
+            raise InputError(
+                f"the hopper family cannot take {x.name}: TMA copies only stored tensors"
+            )
         if x.contiguous * x.dtype.size % CHUNK:
             raise InputError(
                 f"the hopper family cannot take {x.name}: TMA needs rows of a multiple of 16 bytes, "
@@ -70,12 +72,20 @@ def tile_output(plan: Plan) -> Tiling:
     output, stage = plan.stage(plan.dag.name), plan.stage(plan.accumulator_name)
     instruction = plan.instruction
     rows, columns = (
-        output.knob(f"tile_{axis}", sizes_up_to(extent, range(8, 257, 8), BAND), f"a block's extent along {axis}")
+        output.knob(
+            f"tile_{axis}",
+            sizes_up_to(extent, range(8, 257, 8), BAND),
+            f"a block's extent along {axis}",
+        )
         for axis, extent in zip(AXES, plan.dag.shape, strict=True)
     )
-    swap = stage.knob("swap", (0, 1), "compute the transpose, so that a small M is not padded to 64")
+    swap = stage.knob(
+        "swap", (0, 1), "compute the transpose, so that a small M is not padded to 64"
+    )
     consumers = stage.knob("consumers", (1, 2, 3), "warpgroups that multiply")
-    ping_pong = stage.knob("ping_pong", (0, 1), "consumers take whole tiles in turn, hiding the epilogue")
+    ping_pong = stage.knob(
+        "ping_pong", (0, 1), "consumers take whole tiles in turn, hiding the epilogue"
+    )
     stage.require(ping_pong.implies(consumers == 2), "ping-pong takes two consumers")
     groups = stage.derive("groups", where(ping_pong, 1, consumers))
     x_rows = stage.derive("x_rows", where(swap, columns, rows))
@@ -102,7 +112,9 @@ def tile_output(plan: Plan) -> Tiling:
     roomy = registers + 32 <= pick(consumers - 1, LAUNCH_REGISTERS)  # room for an epilogue too
     regrow = stage.derive("regrow", where(roomy, 0, consumers > 1))
     # setmaxnreg works on whole warpgroups; without it one warp is enough for the producer.
-    threads = output.derive("threads", (consumers * GROUP_WARPS + where(regrow, GROUP_WARPS, 1)) * WARP)
+    threads = output.derive(
+        "threads", (consumers * GROUP_WARPS + where(regrow, GROUP_WARPS, 1)) * WARP
+    )
     fragments = stage.derive("fragments", bands * ceil_div(y_rows, 8))
     return Tiling(
         (rows, columns), tile_k, swap, y_rows, bands, wgmma_n, consumers, ping_pong,
@@ -113,11 +125,15 @@ def tile_output(plan: Plan) -> Tiling:
 def form_cluster(plan: Plan, tiling: Tiling) -> Cluster:
     """Neighbouring blocks share an operand's tile by multicast, or a tile's k by split-K."""
     partial = plan.stage(f"{plan.dag.name}.partial")
-    split = partial.knob("split", range(1, MAX_CLUSTER + 1), "blocks of a cluster that share a tile's k")
+    split = partial.knob(
+        "split", range(1, MAX_CLUSTER + 1), "blocks of a cluster that share a tile's k"
+    )
     extents = []
     for x, tile, extent in zip(plan.dag.operands[::-1], tiling.tile, plan.dag.shape, strict=True):
         stage = plan.stage(f"{x.name}.shared")
-        extents.append(stage.knob("multicast", (1, 2, 4), "blocks that each fetch a part of the tile for all"))
+        extents.append(
+            stage.knob("multicast", (1, 2, 4), "blocks that each fetch a part of the tile for all")
+        )
         stage.require((extents[-1] - 1) * tile < extent, "the blocks of a cluster have work")
     output = plan.stage(plan.dag.name)
     sharing = extents[0] * extents[1]

@@ -74,16 +74,22 @@ def stage_shared(
     stage.require(vector.divides(x.contiguous), "loads stay aligned and within a row")
     offset = stage.knob("offset", [n * chunk for n in range(4)], "elements added to each row")
 
-    rows, columns = x.stored(tiling.tile[x.axis], stage.derive("k", pick(position, acc.k_tiles[:2])))
+    rows, columns = x.stored(
+        tiling.tile[x.axis], stage.derive("k", pick(position, acc.k_tiles[:2]))
+    )
     elements = stage.derive("elements", rows * columns)
     pitch = stage.derive("pitch", columns + offset)
     size = stage.derive("bytes", rows * pitch * x.dtype.size * acc.stages)
     swizzle: Term = 0
     if plan.instruction.unit == "mma":  # wmma's loads take a pitch and nothing else
-        swizzle = stage.knob("swizzle", (0, 1), "permute a row's 16-byte chunks, in place of an offset")
+        swizzle = stage.knob(
+            "swizzle", (0, 1), "permute a row's 16-byte chunks, in place of an offset"
+        )
         width = columns * x.dtype.size
         whole = width.among([32, 64]) | (width % 128 == 0)
-        stage.require(swizzle.implies((offset == 0) & whole), "a swizzle permutes whole, unpadded rows")
+        stage.require(
+            swizzle.implies((offset == 0) & whole), "a swizzle permutes whole, unpadded rows"
+        )
 
     @Step
     def place(at: Bound) -> dict[str, SharedLayout]:

@@ -1,0 +1,123 @@
+"""Tune each shape from an empty log and an empty build cache, then race the winner against peers."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+from unittest import mock
+
+import torch
+
+from heron_tune import Result
+from heron_tune.config import Case, Settings, Workload
+from heron_tune.measure.build import build_kernel
+from heron_tune.measure.gpu.probe import find_gpu
+from heron_tune.progress import Observer
+from heron_tune.runners import open_runner
+from heron_tune.schedules.ops.base import Problem
+from heron_tune.schedules.ops.testdata import make_test_data
+from heron_tune.schedules.task import Task
+from heron_tune.trial import Candidate
+from heron_tune.tuner import tune_workload
+
+from .plot import plot_ratios, table
+from .race import race
+from .suites import SUITES
+
+Winners: TypeAlias = dict[tuple[str, Problem, str], Result]  # by suite, problem and cache mode
+
+
+def tune_all(cache: str, arguments: argparse.Namespace) -> Winners:
+    jobs = [
+        (name, x)
+        for name in arguments.suite
+        if cache in SUITES[name].tuned
+        for x in SUITES[name].problems
+    ]
+    winners: Winners = {}
+    if not jobs:
+        return winners
+    with (
+        tempfile.TemporaryDirectory() as builds,
+        mock.patch.dict(os.environ, HERON_TUNE_CACHE=builds),
+    ):
+        settings = Settings(
+            runner="gpu",
+            cache=cache,
+            max_trials=10**6,
+            time_budget=arguments.seconds,
+            seed=arguments.seed,
+        )
+        with contextlib.closing(open_runner(settings)) as runner:
+            for name, problem in jobs:
+                out = tempfile.mkdtemp(prefix=f"{name}-{cache}-", dir=arguments.out / "logs")
+                workload = Workload(
+                    dataclasses.replace(settings, out_name=out, family=SUITES[name].family),
+                    [Case(str(problem), problem)],
+                )
+                (result,) = tune_workload(workload, runner, Observer(), time.monotonic())
+                winners[name, problem, cache] = result
+                print(
+                    f"tuned {problem}, {cache}: {result.latency_ms:.5f} ms, {result.trials} trials",
+                    flush=True,
+                )
+    return winners
+
+
+def race_all(winners: Winners, arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    hardware = find_gpu(0).hardware
+    for name, problem in ((name, x) for name in arguments.suite for x in SUITES[name].problems):
+        suite, task = SUITES[name], Task(problem, hardware)
+        data = make_test_data(task)
+        for cache in suite.tuned if arguments.quick else ("warm", "cold"):
+            result = winners.get((name, problem, cache)) or winners[name, problem, suite.tuned[0]]
+            kernel = build_kernel(Candidate(task, result.family, result.knobs))
+            times = race(task, kernel, data, cache == "cold", suite.triton and not arguments.quick)
+            baseline = min(times[peer]["us"] for peer in suite.baselines if peer in times)
+            yield {
+                "suite": name,
+                "problem": str(problem),
+                "cache": cache,
+                "tuned_for": result.cache,
+                "ratio": baseline / times["heron_tune"]["us"],
+                "times": times,
+                "trials": result.trials,
+                "failed": result.failed,
+                "tuning_seconds": result.seconds["total"],
+                "family": result.family,
+                "knobs": result.knobs,
+            }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suite", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--seconds", type=float, default=60, help="of tuning, for each shape")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--quick", action="store_true", help="no Triton, and only the cache modes tuned for"
+    )
+    parser.add_argument("--out", type=Path, default=Path("out/peers"))
+    arguments = parser.parse_args()
+    (arguments.out / "logs").mkdir(parents=True, exist_ok=True)
+
+    device, path = find_gpu(0).hardware.name, arguments.out / "peers.json"
+    report: dict[str, Any] = {"format": 1, "device": device, "torch": torch.__version__, "rows": []}
+    if path.exists() and (earlier := json.loads(path.read_text()))["device"] == device:
+        report["rows"] = [row for row in earlier["rows"] if row["suite"] not in arguments.suite]
+    for row in race_all(tune_all("warm", arguments) | tune_all("cold", arguments), arguments):
+        report["rows"].append(row)
+        path.write_text(json.dumps(report, indent=1) + "\n")
+        print(f"raced {row['problem']}, {row['cache']}: {row['ratio']:.3f}x", flush=True)
+    print(table(report))
+    plot_ratios(report, arguments.out / "peers.png")
+
+
+if __name__ == "__main__":
+    main()

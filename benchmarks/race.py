@@ -1,0 +1,125 @@
+"""Race a tuned kernel against PyTorch, cuBLASLt and Triton, on the same tensors and one stream."""
+
+import functools
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+import torch
+
+from heron_tune.measure.gpu.bench import Bench, BenchOptions
+from heron_tune.measure.gpu.launch import LoadedKernel
+from heron_tune.schedules.dtypes import FLOAT8, INT8
+from heron_tune.schedules.kernel import Kernel
+from heron_tune.schedules.ops.base import Problem
+from heron_tune.schedules.ops.testdata import TestData
+from heron_tune.schedules.task import Task
+
+from . import cublaslt
+
+Tensors: TypeAlias = Mapping[str, Any]
+Peer: TypeAlias = Callable[[Tensors], Any]  # writes tensors["dense"], or returns its own output
+
+SECONDS_EACH = 0.25  # of timed replays, for each contender
+AGREEMENT = 5e-3  # relative to our checked output, in norm; peers may round in between
+
+_STEPS: dict[str, Callable[[Any, Tensors], Any]] = {
+    "bias": lambda x, t: x + t["bias"],
+    "residual": lambda x, t: x + t["residual"],
+    "relu": lambda x, _: torch.relu(x),
+    "gelu": lambda x, _: torch.nn.functional.gelu(x),
+    "gelu_tanh": lambda x, _: torch.nn.functional.gelu(x, approximate="tanh"),
+    "silu": lambda x, _: torch.nn.functional.silu(x),
+}
+
+
+def _formula(problem: Problem, t: Tensors) -> Any:
+    steps = list(problem.epilogue)
+    bias = t[steps.pop(0)] if steps[:1] == ["bias"] else None
+    return functools.reduce(
+        lambda x, step: _STEPS[step](x, t), steps, torch.nn.functional.linear(t["A"], t["B"], bias)
+    )
+
+
+def _eager(problem: Problem) -> Peer:
+    if problem.in_dtype == INT8:
+        return lambda t: torch._int_mm(t["A"], t["B"].T, out=t["dense"])
+    if problem.in_dtype == FLOAT8:
+        return lambda t: torch._scaled_mm(
+            t["A"], t["B"].T, t["scale_a"], t["scale_b"], out_dtype=t["dense"].dtype, out=t["dense"]
+        )
+    if problem.epilogue:
+        return functools.partial(_formula, problem)
+    return lambda t: torch.mm(t["A"], t["B"].T, out=t["dense"])
+
+
+@functools.lru_cache(maxsize=1)
+def _triton(problem: Problem) -> Peer:
+    """Only Triton's templates may win the autotuning; left free, it often just calls cuBLAS."""
+    torch._dynamo.reset()
+    options = {"max_autotune": True, "max_autotune_gemm_backends": "TRITON"}
+    compiled = torch.compile(lambda t: _formula(problem, t), dynamic=False, options=options)
+    return lambda t: compiled({name: tensor for name, tensor in t.items() if name != "dense"})
+
+
+def _views(task: Task, addresses: Mapping[str, int]) -> Tensors:
+    views = {}
+    for tensor in task.tensors:
+        interface = {
+            "shape": (tensor.bytes,),
+            "typestr": "|u1",
+            "data": (addresses[tensor.name], False),
+            "version": 3,
+        }
+        raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
+        views[tensor.name] = (
+            raw.view(getattr(torch, tensor.dtype.storage)).view(tensor.shape).detach()
+        )
+    return views
+
+
+def race(
+    task: Task, kernel: Kernel, data: TestData, cold: bool, with_triton: bool
+) -> dict[str, dict[str, float]]:
+    """Microseconds and spread for each contender. Raises if any of them gives a wrong result."""
+    bench = Bench(task, BenchOptions(cold=cold), data)
+    calls, stream = bench.race_calls, torch.cuda.ExternalStream(int(bench.stream))
+    loaded = LoadedKernel(kernel)
+    ours = bench.graph(loaded, calls)
+    if fault := bench.fault(ours):
+        raise RuntimeError(f"our kernel for {task.problem} is wrong: {fault}")
+
+    with torch.cuda.stream(stream), torch.no_grad():
+        sets = [_views(task, addresses) for addresses in bench.tensors.addresses]
+        expected = sets[0]["dense"].float()
+
+        def captured(peer: Peer) -> Callable[[], None]:
+            sets[0]["dense"].zero_()
+            output = peer(sets[0])
+            error = (
+                (sets[0]["dense"] if output is None else output).float() - expected
+            ).norm() / expected.norm()
+            if not error < AGREEMENT:
+                raise RuntimeError(f"a peer differs by {float(error):.2g} on {task.problem}")
+            graph, outputs = torch.cuda.CUDAGraph(), []
+            graph.capture_begin(capture_error_mode="relaxed")
+            for index in range(calls):
+                # A peer that allocates its output gets a new one each call if cold, like the rest.
+                outputs += [peer(sets[index % len(sets)])][: int(cold)]
+            graph.capture_end()
+            replay: Callable[[], None] = graph.replay
+            return replay
+
+        replays = {"heron_tune": ours, "torch": captured(_eager(task.problem))}
+        if listed := [
+            captured(peer) for peer in cublaslt.heuristics(sets[0], task.problem.epilogue)
+        ]:
+            heat = [timing.seconds for timing in bench.race(listed, 0.03 * len(listed))]
+            replays["cublaslt"] = listed[heat.index(min(heat))]
+        if with_triton:
+            replays["triton"] = captured(_triton(task.problem))
+        timings = bench.race(list(replays.values()), SECONDS_EACH * len(replays))
+    return {
+        name: {"us": x.seconds * 1e6, "spread": x.spread}
+        for name, x in zip(replays, timings, strict=True)
+    }

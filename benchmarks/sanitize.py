@@ -1,0 +1,47 @@
+"""Launch random points once each, in this process, for compute-sanitizer to watch.
+
+compute-sanitizer --tool memcheck python -m benchmarks.sanitize
+"""
+
+import argparse
+import contextlib
+import sys
+
+from heron_tune.measure.builders import Builders
+from heron_tune.measure.gpu.driver import DeviceMemory, checked, cu, open_device
+from heron_tune.measure.gpu.launch import LoadedKernel
+from heron_tune.measure.gpu.probe import find_gpu
+from heron_tune.measure.worker import keep_torch_out
+from heron_tune.schedules.kernel import Kernel
+
+from .validity import random_points
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--family", nargs="+", default=["wmma", "mma", "hopper"])
+    parser.add_argument("--points", type=int, default=20, help="for each family")
+    parser.add_argument("--seed", type=int, default=1)
+    arguments = parser.parse_args()
+    keep_torch_out()
+
+    hardware = find_gpu(0).hardware
+    open_device(0)
+    with contextlib.closing(Builders(timeout=120)) as builders:
+        batches = random_points(hardware, arguments.family, arguments.points, arguments.seed)
+        builds = [(x, builders.spawn(builders.build, x)) for batch in batches for x in batch]
+        for number, (candidate, build) in enumerate(builds, 1):
+            kernel = build.result().result
+            assert isinstance(kernel, Kernel), kernel
+            # An allocation for each tensor, so that the sanitizer knows where each one ends.
+            tensors = {x.name: DeviceMemory(x.bytes, fill=0x30) for x in candidate.task.tensors}
+            loaded = LoadedKernel(kernel)
+            for launch in loaded.bind({name: memory.address for name, memory in tensors.items()}):
+                launch(cu.CUstream(0))
+            checked(cu.cuCtxSynchronize())
+            print(f"{number}/{len(builds)} {candidate.family} {candidate.task.problem}", flush=True)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""How fast a point will be: five-phase factors, an analytic model, and XGBoost on top of both."""

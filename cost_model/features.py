@@ -1,0 +1,45 @@
+"""What XGBoost sees of a point: knobs, derived variables, five-phase factors and the estimate."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from heron_tune.schedules.plan import Plan
+from heron_tune.schedules.space import Points
+
+from .analytic import estimate_seconds
+from .batch import Column, evaluate_geometry
+from .phases import five_phases
+
+
+@dataclass(frozen=True)
+class Features:
+    matrix: NDArray[np.float32]  # a row for each point; the space's variables come first
+    estimate: Column  # seconds, by the analytic model
+    outline: NDArray[np.int64]  # equal for points that cut the work up in the same way
+
+
+def features_of(plan: Plan, points: Points, cold: bool) -> Features:
+    values = plan.space.evaluate(points)
+    g = evaluate_geometry(plan, values)
+    phases = five_phases(plan, g)
+    estimate = estimate_seconds(plan, g, phases, cold)
+    columns = [
+        *(values[x] for x in plan.space.variables),
+        *phases.named().values(),
+        np.log(estimate),
+    ]
+
+    outline = np.zeros(len(points), np.int64)
+    for part in (
+        *g.tile[:2],
+        *g.warp_tile,
+        g.split,
+        g.loads[0].sharers,
+        g.cluster,
+        g.ping_pong,
+        g.stream_k,
+    ):
+        outline = outline * 1009 + part.astype(np.int64)  # a hash; overflow does no harm
+    return Features(np.array(columns, np.float32).T, estimate, outline)

@@ -1,0 +1,89 @@
+"""The cost model that the search consults: the analytic estimate, corrected by XGBoost."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xgboost
+from numpy.typing import NDArray
+
+from heron_tune.schedules.plan import Plan
+from heron_tune.schedules.space import Points
+
+from .batch import Column
+from .device import device_for, trained_on
+from .features import features_of
+
+ROUNDS = 60
+PARAMETERS = {
+    "objective": "reg:squarederror",  # the ranking objectives rank worse on so few rows
+    "eta": 0.15,
+    "max_depth": 5,
+    "min_child_weight": 0.5,
+    "colsample_bynode": 0.5,
+    "max_bin": 64,
+    "nthread": 1,  # beside busy compilers, more threads are many times slower than one
+}
+
+
+@dataclass(frozen=True)
+class Training:
+    device: str = "auto"
+    ordinal: int = 0
+    seed: int = 0
+    # Held while training on the GPU, so that no kernel is timed meanwhile.
+    gpu_to_itself: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+
+
+@dataclass(frozen=True)
+class Prediction:
+    seconds: Column
+    outline: NDArray[np.int64]
+
+
+class CostModel:
+    """Trees learn log(measured / estimated), so the model ranks sensibly from no records at all."""
+
+    def __init__(self, plan: Plan, cold: bool, training: Training) -> None:
+        self.plan = plan
+        self.device: str | None = None  # where it last trained
+        self._cold = cold
+        self._training = training
+        self._booster: Any = None
+
+    def fit(self, points: Points, seconds: Column) -> None:
+        """A failed trial has infinite `seconds`, and is learned as slower than any other."""
+        worked = np.isfinite(seconds)
+        if not worked.any():
+            return
+        features = features_of(self.plan, points, self._cold)
+        seconds = np.where(worked, seconds, 2 * seconds[worked].max())
+        errors = np.log(seconds / features.estimate)
+        weights = np.maximum(
+            seconds.min() / seconds, 0.2
+        )  # the order of the fast ones matters most
+        data = xgboost.DMatrix(features.matrix, label=errors, weight=weights, nthread=1)
+
+        training = self._training
+        device = device_for(training.device, training.ordinal, len(points))
+        settings = {"device": device, "seed": training.seed, "base_score": float(np.median(errors))}
+        with contextlib.nullcontext() if device == "cpu" else training.gpu_to_itself():
+            self._booster = xgboost.train(PARAMETERS | settings, data, ROUNDS)
+        self.device = trained_on(self._booster)
+        self._booster.set_param({"device": "cpu"})  # batches are small, and the GPU is busy
+
+    def predict(self, points: Points) -> Prediction:
+        features = features_of(self.plan, points, self._cold)
+        errors = (
+            self._booster.inplace_predict(features.matrix) if self._booster and len(points) else 0
+        )
+        return Prediction(features.estimate * np.exp(errors), features.outline)
+
+    def importance(self) -> Column:
+        """The trees' total gain from each of the space's variables."""
+        gains = self._booster.get_score(importance_type="total_gain") if self._booster else {}
+        return np.array(
+            [gains.get(f"f{index}", 0.0) for index in range(len(self.plan.space.variables))]
+        )

@@ -1,0 +1,79 @@
+"""The five phases of a kernel's life, and the factors that the knobs give each of them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from heron_tune.schedules.hardware import REGISTER_FILE, WARP
+from heron_tune.schedules.plan import Plan
+
+from .batch import Batch, Column
+
+WIDEST_ACCESS = 16  # bytes
+RESERVED_SHARED = 1024  # bytes that the driver keeps for each block, from sm_80 on
+
+
+@dataclass(frozen=True)
+class LoadPhase:
+    p_load: Column
+    sweeps: Column
+    thread_util: Column
+    p_banks: Column  # 1, unless the eight rows that are read together share banks
+
+
+@dataclass(frozen=True)
+class Phases:
+    load_a: LoadPhase
+    load_b: LoadPhase
+    blocks_per_sm: Column
+    p_occupancy: Column
+    p_align: Column  # the share of the padded product that is real work
+    p_waves: Column  # the share of SMs that have work, over all waves
+    p_staging: Column  # fragments to shared memory
+    p_store: Column
+
+    def named(self) -> dict[str, Column]:
+        factors = {}
+        for name, value in vars(self).items():
+            parts = vars(value) if isinstance(value, LoadPhase) else {"": value}
+            factors |= {f"{name}.{part}".rstrip("."): column for part, column in parts.items()}
+        return factors
+
+
+def five_phases(plan: Plan, g: Batch) -> Phases:
+    hardware, problem = plan.task.hardware, plan.task.problem
+    warps = g.threads / WARP
+    by_shared = hardware.shared_per_sm // (
+        g.shared_bytes + RESERVED_SHARED * (hardware.capability >= 80)
+    )
+    by_registers = REGISTER_FILE // (np.ceil(g.registers / 8) * 8 * g.threads)
+    limits = [by_shared, by_registers, hardware.warps_per_sm // warps]
+    blocks_per_sm = np.clip(np.minimum.reduce(limits), 1, hardware.blocks_per_sm)
+
+    padded = g.tiles * g.tile[0] * g.tile[1] * g.tile[2] * g.k_steps * g.split
+    shares = g.tiles * g.split / hardware.sms
+    return Phases(
+        *(_load_phase(load, g.threads, problem.in_dtype.size) for load in g.loads),
+        blocks_per_sm=blocks_per_sm,
+        p_occupancy=blocks_per_sm * warps / hardware.warps_per_sm,
+        p_align=plan.task.flops / 2 / padded,
+        p_waves=np.where(g.stream_k, 1, shares / np.ceil(shares)),
+        # Four rows of 32 bytes are written together.
+        p_staging=np.where(g.store.pitch_bytes, _bank_share(g.store.pitch_bytes, 32), 1),
+        p_store=np.minimum(g.store.vector * problem.out_dtype.size / WIDEST_ACCESS, 1),
+    )
+
+
+def _load_phase(load: Batch, threads: Column, element_bytes: int) -> LoadPhase:
+    return LoadPhase(
+        p_load=np.minimum(load.vector * element_bytes / WIDEST_ACCESS, 1),
+        sweeps=np.ceil(load.elements / (threads * load.vector)),
+        thread_util=np.minimum(load.elements / load.vector, threads) / threads,
+        p_banks=np.where(load.swizzled, 1, _bank_share(load.pitch_bytes, WIDEST_ACCESS)),
+    )
+
+
+def _bank_share(pitch_bytes: Column, width: int) -> Column:
+    """1 / the ways in which `width` bytes from each of successive rows collide in 128 bytes of banks."""
+    spacing = np.gcd(pitch_bytes.astype(np.int64), 128)
+    return np.where(spacing < width, 0.5, width / spacing)

@@ -1,0 +1,5 @@
+import sys
+
+from heron_tune.cli import main
+
+sys.exit(main())

@@ -1,0 +1,124 @@
+"""`doctor`. It imports nothing that might be missing until it is ready to say so."""
+
+import argparse
+import dataclasses
+import importlib.metadata
+import json
+import os
+import platform
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+INSTALL = "run `pip install .` in a checkout, or `make install`"
+PINNED = {"apache-tvm": "0.27.0.post1", "apache-tvm-ffi": "0.1.14.post1"}  # a newer ffi crashes TVM
+MODULES = ("numpy", "scipy", "ml_dtypes", "yaml", "rich", "ortools", "xgboost", "cuda.bindings")
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    status: str  # ok; warning, if tuning works without it; or error
+    detail: str
+    fix: str = ""
+
+
+def run(arguments: argparse.Namespace) -> int:
+    ordinal = arguments.device_id or "0"
+    findings = [
+        _examine("Python", _python, "use Python 3.11 or 3.12"),
+        *(
+            _examine(name, _pinned, f"pip install {name}=={wanted}", name, wanted)
+            for name, wanted in PINNED.items()
+        ),
+        *(_examine(name, _module, INSTALL, name) for name in MODULES),
+        _examine("compiler", _compiler, INSTALL),
+        _examine("GPU", _gpu, "until there is one, times are estimated", ordinal, needed=False),
+        _examine(
+            "XGBoost on the GPU",
+            _xgboost,
+            "it trains on the CPU, which is as fast for small logs",
+            ordinal,
+            needed=False,
+        ),
+        _examine("cores", _cores, ""),
+        _examine(
+            "build cache",
+            _cache,
+            "set HERON_TUNE_CACHE to a folder that you can write",
+            needed=False,
+        ),
+    ]
+    if arguments.json:
+        print(json.dumps({"checks": [dataclasses.asdict(finding) for finding in findings]}))
+    else:
+        for x in findings:
+            print(f"{x.status:8}{x.name:20}{x.detail}" + f"\n{'':28}-> {x.fix}" * bool(x.fix))
+    return int(any(finding.status == "error" for finding in findings))
+
+
+def _examine(
+    name: str, check: Callable[..., str], fix: str, *args: str, needed: bool = True
+) -> Finding:
+    try:
+        return Finding(name, "ok", check(*args))
+    except Exception as error:  # whatever went wrong is the finding
+        return Finding(
+            name, "error" if needed else "warning", (str(error) or repr(error)).splitlines()[0], fix
+        )
+
+
+def _python() -> str:
+    if sys.version_info[:2] not in ((3, 11), (3, 12)):
+        raise RuntimeError(f"{platform.python_version()} is not supported")
+    return platform.python_version()
+
+
+def _pinned(name: str, wanted: str) -> str:
+    if (found := importlib.metadata.version(name)) != wanted:
+        raise RuntimeError(f"{found} is installed, but only {wanted} works")
+    return found
+
+
+def _module(name: str) -> str:
+    return str(getattr(importlib.import_module(name), "__version__", "installed"))
+
+
+def _compiler() -> str:
+    from heron_tune.measure import nvrtc
+
+    nvrtc.compile_cubin(
+        '#include <mma.h>\nextern "C" __global__ void f(half* x) { x[0] = x[1]; }', "sm_90a"
+    )
+    return f"NVRTC {nvrtc.version()} compiles a test kernel"
+
+
+def _gpu(ordinal: str) -> str:
+    from heron_tune.config.values import index
+    from heron_tune.measure.gpu.probe import find_gpu
+
+    gpu = find_gpu(index(ordinal))
+    return f"{gpu.hardware.name}, sm_{gpu.hardware.capability}, {gpu.hardware.sms} SMs, {gpu.memory_bytes / 2**30:.0f} GiB"
+
+
+def _xgboost(ordinal: str) -> str:
+    from heron_tune.cost_model.device import cuda_obstacle
+
+    if obstacle := cuda_obstacle(int(ordinal)):
+        raise RuntimeError(obstacle)
+    return "trains there"
+
+
+def _cores() -> str:
+    from heron_tune.measure.cpus import usable_cpus
+
+    return f"{usable_cpus()} usable"
+
+
+def _cache() -> str:
+    from heron_tune.measure.cache import cache_folder
+
+    folder = cache_folder().absolute()
+    if not os.access(next(x for x in (folder, *folder.parents) if x.exists()), os.W_OK):
+        raise RuntimeError(f"{folder} is read-only")
+    return str(folder)

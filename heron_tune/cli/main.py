@@ -1,0 +1,60 @@
+"""Run one command, and turn whatever stops it into a line of text and an exit status."""
+
+import importlib
+import logging
+import os
+import signal
+import sys
+from types import FrameType
+
+from heron_tune import HeronTuneError, InputError
+from heron_tune.text import printable
+
+from .arguments import parse_arguments
+
+FAILED, BAD_INPUT = 1, 2
+_MODULES = {"tune": "tune", "replay": "tune", "space": "space", "doctor": "doctor"}
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, handled like Ctrl-C."""
+
+
+def _terminate(_signal: int, _frame: FrameType | None) -> None:
+    raise _Terminated
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(printable(record.getMessage()), file=sys.stderr)  # as it is now: the bar redirects it
+
+
+def main(argv: list[str] | None = None) -> int:
+    from heron_tune.measure.worker import keep_torch_out
+
+    keep_torch_out()
+    signal.signal(signal.SIGTERM, _terminate)
+    logging.getLogger("heron_tune").handlers = [_Notes()]
+    logging.getLogger("heron_tune").propagate = False
+    try:
+        arguments = parse_arguments(argv)
+        command = importlib.import_module(f"{__package__}.{_MODULES[arguments.command]}")
+        status: int = command.run(arguments)
+        sys.stdout.flush()
+    except HeronTuneError as error:
+        lines = [str(error)] if isinstance(error, InputError) else str(error).splitlines()
+        print("error:", "\n".join(map(printable, lines)), file=sys.stderr)
+        return BAD_INPUT if isinstance(error, InputError) else FAILED
+    except ModuleNotFoundError as error:
+        print(f"error: {error}. `heron-tune doctor` says how to install it.", file=sys.stderr)
+        return FAILED
+    except KeyboardInterrupt as stop:
+        print(
+            "Interrupted. Finished trials are in the log; the same command resumes.",
+            file=sys.stderr,
+        )
+        return 128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT)
+    except BrokenPipeError:  # as in `heron-tune space | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return status

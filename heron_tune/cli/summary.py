@@ -1,0 +1,84 @@
+"""The closing report."""
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from heron_tune.result import Result
+from heron_tune.text import printable
+
+_STOPS = {
+    "max_trials": "reached the trial count",
+    "time_budget": "used the time budget",
+    "exhausted": "tried every valid point",
+    "interrupted": "interrupted; this is the best so far, not timed a second time",
+    "replay": "replayed",
+}
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.2f} us" if seconds < 1e-3 else f"{seconds * 1e3:.3f} ms"
+
+
+def print_summary(console: Console, results: Sequence[Result], complete: bool) -> None:
+    measured = results[0].source == "measured"
+    if not console.is_terminal:
+        console.width = max(console.width, 160)  # nothing to fit, so no cell need be folded
+    console.print(_table(results, measured))
+    for result in results:
+        for line in _details(result):
+            console.print(printable(line), soft_wrap=True)
+    console.print()
+    if not measured:
+        checked = " The kernels were compiled, and checked on the CPU." * complete
+        console.print(f"Nothing was measured: all figures are estimates.{checked}", soft_wrap=True)
+    elif complete:  # Heron's closing lines, which scripts look for
+        console.print("PASS")
+        for result in results:
+            console.print(
+                f"Case {list(result.args)}, latency {result.latency_ms:.6f} ms.", soft_wrap=True
+            )
+
+
+def _table(results: Sequence[Result], measured: bool) -> Table:
+    how, mark = ("Measured on", "") if measured else ("Estimated for", "Est. ")
+    title = printable(f"{how} the {results[0].device}, {results[0].cache} cache")
+    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in ("Case", "Problem", "Family"):
+        table.add_column(heading, overflow="fold")
+    for heading in (
+        "Latency" if measured else "Est. latency",
+        f"{mark}TFLOP/s",
+        f"{mark}Roofline",
+        "Trials",
+        "Failed",
+    ):
+        table.add_column(heading, justify="right", overflow="fold")
+    for x in results:
+        figures = (
+            duration((x.latency_ms or x.estimate_ms) / 1e3),
+            f"{x.tflops:.1f}",
+            f"{x.roofline_share:.0%}",
+        )
+        failed = (
+            "\n".join(printable(f"{count} {cause}") for cause, count in x.failed.items()) or "0"
+        )
+        table.add_row(printable(x.name), x.problem, x.family, *figures, str(x.trials), failed)
+    return table
+
+
+def _details(result: Result) -> list[str]:
+    lines = [f"{result.name}: {_STOPS[result.stopped_by]}; log in {result.records}"]
+    if spent := result.seconds:
+        trained = f" (on {result.cost_model_device})" if result.cost_model_device else ""
+        lines.append(
+            f"  {result.new_trials} new trials in {spent['total']:.1f} s: search {spent['search']:.1f}, training "
+            f"{spent['train']:.1f}{trained}, waiting for trials {spent['waiting']:.1f}, finalists {spent['finals']:.1f}"
+        )
+        if result.source == "measured":
+            lines.append(
+                f"  meanwhile: builds {spent['build']:.1f} s over all workers, the GPU {spent['run']:.1f} s"
+            )
+    return lines

@@ -1,0 +1,99 @@
+"""What to tune: the `cases` of a config."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from heron_tune.schedules.dtypes import OUTPUTS, DType, dtype_named
+from heron_tune.schedules.errors import InputError
+from heron_tune.schedules.ops import OPERATORS
+from heron_tune.schedules.ops.base import Problem
+from heron_tune.schedules.ops.epilogue import EPILOGUES
+from heron_tune.schedules.task import LAYOUTS, check_problem
+
+from . import values
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    problem: Problem
+    count: int = 1  # how often it occurs in a network
+
+
+def _dtype(value: Any) -> DType:
+    return dtype_named(values.text(value))
+
+
+def _epilogue(value: Any) -> tuple[str, ...]:
+    """A list of steps, or one string such as "bias+gelu"."""
+    steps = value if isinstance(value, list | tuple) else re.findall(r"[^\s+,]+", str(value))
+    return tuple(values.one_of("epilogue", EPILOGUES)(step) for step in steps if step != "none")
+
+
+# A config sets these for all its cases, and a case can set them for itself.
+_READERS: dict[str, Any] = {
+    "in_dtype": _dtype,
+    "out_dtype": _dtype,
+    "layout": values.one_of("layout", LAYOUTS),
+    "epilogue": _epilogue,
+    "dependent_launch": values.flag,
+}
+KEYS = tuple(_READERS)
+
+
+def problem_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    options = {}
+    for key in given.keys() & _READERS.keys():
+        with values.located(key):
+            options[key] = _READERS[key](given[key])
+    return options
+
+
+def read_cases(given: Any, defaults: Mapping[str, Any]) -> list[Case]:
+    if not isinstance(given, Mapping) or not given:
+        raise InputError(
+            '"cases" must name at least one, as in {"G1": ["gemm", [1024, 1024, 1024]]}'
+        )
+    cases: dict[str, Case] = {}
+    for key, entry in given.items():
+        name = str(key).strip()
+        with values.located(f"case {name!r:.80}"):
+            if not name or name in cases:
+                raise InputError("duplicate case name" if name else "a case needs a name")
+            cases[name] = _case(name, entry, defaults)
+    return list(cases.values())
+
+
+def _case(name: str, entry: Any, defaults: Mapping[str, Any]) -> Case:
+    if isinstance(entry, list | tuple) and len(entry) in (2, 3):
+        entry = dict(zip(("op", "args", "count"), entry, strict=False))
+    if not isinstance(entry, Mapping):
+        raise InputError(
+            'must be [op, [arguments]], [op, [arguments], count] or {"op": ..., "args": ...}'
+        )
+    entry = values.keyed(entry, ("op", "args", "count", *KEYS))
+    with values.located("op"):
+        op = values.one_of("operator", OPERATORS)(entry.get("op"))
+    with values.located("count"):
+        count = values.whole(entry.get("count", 1))
+
+    own = problem_options(entry)
+    options = {**defaults, **own}
+    if "in_dtype" in options and "out_dtype" not in (own if "in_dtype" in own else options):
+        options["out_dtype"] = OUTPUTS.get(options["in_dtype"], [options["in_dtype"]])[0]
+    problem = Problem(op, _arguments(op, entry.get("args")), **options)
+    check_problem(problem)
+    return Case(name, problem, count)
+
+
+def _arguments(op: str, given: Any) -> tuple[int, ...]:
+    names = OPERATORS[op].arguments
+    if not isinstance(given, list | tuple) or len(given) > len(names):
+        raise InputError(f"{op} takes the arguments [{', '.join(names)}], not {given!s:.60}")
+    sizes = []
+    for name, value in zip(names, given, strict=False):
+        with values.located(name):
+            sizes.append(values.whole(value))
+    return tuple(sizes)

@@ -1,0 +1,94 @@
+"""Readers for single values, however they are spelt. Each raises InputError saying what it wants."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+from heron_tune.schedules.errors import InputError, unknown
+
+LARGEST = 10**18
+
+
+@contextlib.contextmanager
+def located(place: str) -> Iterator[None]:
+    """Say where an InputError arose."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def _decimal(value: Any) -> Decimal | None:
+    try:
+        number = Decimal(str(value).strip())
+    except (InvalidOperation, ValueError):
+        return None
+    return number if number.is_finite() and -LARGEST < number < LARGEST else None
+
+
+def _refuse(wanted: str, value: Any) -> InputError:
+    return InputError(
+        f"must be {wanted}, not {'empty' if value in (None, '') else f'{value!s:.40}'}"
+    )
+
+
+def whole(value: Any, least: int = 1, most: int = LARGEST) -> int:
+    number = _decimal(value)
+    if number is None or number < least or number != number.to_integral_value():
+        raise _refuse("a positive whole number" if least else "a whole number from 0 up", value)
+    if number > most:
+        raise _refuse(f"at most {most:,}", value)
+    return int(number)
+
+
+def index(value: Any) -> int:
+    return whole(value, least=0)
+
+
+def positive(value: Any) -> float:
+    number = _decimal(value)
+    if number is None or float(number) <= 0:
+        raise _refuse("a positive number", value)
+    return float(number)
+
+
+def flag(value: Any) -> bool:
+    spelling = str(value).strip().lower()
+    if spelling not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise _refuse("true or false", value)
+    return spelling in ("true", "yes", "on", "1")
+
+
+def text(value: Any) -> str:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise _refuse("some text", value)
+    return value.strip()
+
+
+def one_of(kind: str, choices: Iterable[str]) -> Callable[[Any], str]:
+    by_lower = {choice.lower(): choice for choice in choices}
+
+    def read(value: Any) -> str:
+        if (spelling := text(value).lower()) not in by_lower:
+            raise unknown(kind, value, by_lower.values())
+        return by_lower[spelling]
+
+    return read
+
+
+def keyed(mapping: Any, known: Iterable[str]) -> dict[str, Any]:
+    """`mapping` with its keys in their usual spelling, less those that are set to nothing."""
+    if not isinstance(mapping, Mapping):
+        raise _refuse("an object of keys and values", mapping)
+    known, result = list(known), {}
+    for key, value in mapping.items():
+        name = str(key).strip().lower().replace("-", "_").replace(" ", "_")
+        if name not in known:
+            raise unknown("key", key, known)
+        if name in result:
+            raise InputError(f"duplicate key {name!r}")
+        result[name] = value
+    return {name: value for name, value in result.items() if value is not None}

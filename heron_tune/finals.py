@@ -1,0 +1,104 @@
+"""From a task's records to its Result: the best few are built, checked and timed again."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from heron_tune.cost_model.analytic import roofline_seconds
+from heron_tune.measure.estimate_runner import estimates
+from heron_tune.measure.runner import Runner
+from heron_tune.records import Record
+from heron_tune.result import Result
+from heron_tune.schedules.errors import InputError, JobError
+from heron_tune.schedules.families import plan_for
+from heron_tune.schedules.task import Task
+from heron_tune.trial import Candidate, Failure, Outcome, Source
+
+logger = logging.getLogger("heron_tune")
+
+HEATS = 3  # if every finalist fails, the next best take their places, this many times in all
+
+
+def candidate_for(task: Task, record: Record) -> Candidate | None:
+    """The record's point in `task`'s space of today, or None if it is not valid there."""
+    try:
+        space = plan_for(task, record.candidate.family).space
+        return Candidate(
+            task, record.candidate.family, space.config(space.valid_point(record.candidate.config))
+        )
+    except InputError:
+        return None
+
+
+def fastest(task: Task, records: Iterable[Record], count: int) -> list[Candidate]:
+    """Distinct valid candidates, fastest first."""
+    chosen: list[Candidate] = []
+    for record in sorted((x for x in records if x.seconds), key=lambda x: x.seconds or 0):
+        if len(chosen) == count:
+            break
+        if (candidate := candidate_for(task, record)) and candidate not in chosen:
+            chosen.append(candidate)
+    return chosen
+
+
+def run_finals(runner: Runner, task: Task, records: Sequence[Record]) -> tuple[Candidate, Outcome]:
+    """The winner and its second timing. The first one flatters it: it was picked for being low."""
+    ranked = fastest(task, records, HEATS * runner.finalists)
+    failures = [record.failure for record in records if record.failure] if not ranked else []
+    for start in range(0, len(ranked), runner.finalists):
+        heat = ranked[start : start + runner.finalists]
+        results = list(zip(heat, runner.confirm(heat), strict=True))
+        for failure in (outcome.failure for _, outcome in results if outcome.failure):
+            failures.append(failure)
+            logger.warning(
+                "A finalist failed and was left out: %s: %s", failure.cause, failure.message
+            )
+        if sound := [result for result in results if not result[1].failure]:
+            return min(sound, key=lambda result: result[1].seconds or 0)
+    raise no_kernel(task, failures)
+
+
+def no_kernel(task: Task, failures: Sequence[Failure]) -> JobError:
+    if not failures:
+        return JobError(f"no schedule is valid for {task.problem} on the {task.hardware.name}")
+    counts = ", ".join(
+        f"{count} {cause}" for cause, count in Counter(x.cause for x in failures).items()
+    )
+    return JobError(
+        f"every kernel for {task.problem} failed ({counts}). The last said: {failures[-1].message}"
+    )
+
+
+def result_of(
+    name: str,
+    winner: Candidate,
+    seconds: float,
+    source: Source,
+    cache: str,
+    records: Sequence[Record],
+    log: Path,
+    /,
+    **run: Any,
+) -> Result:
+    task, cold = winner.task, cache == "cold"
+    return Result(
+        name=name,
+        op=task.problem.op,
+        args=task.problem.args,
+        problem=str(task.problem),
+        device=task.hardware.name,
+        cache=cache,
+        source=source,
+        latency_ms=seconds * 1e3 if source == "measured" else None,
+        estimate_ms=estimates([winner], cold)[0] * 1e3,
+        tflops=task.flops / seconds / 1e12,
+        roofline_share=roofline_seconds(task, cold) / seconds,
+        family=winner.family,
+        knobs=dict(winner.config),
+        trials=len(records),
+        failed=dict(Counter(str(x.failure.cause) for x in records if x.failure)),
+        records=log,
+        **run,
+    )

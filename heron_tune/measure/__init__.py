@@ -1,0 +1,1 @@
+"""Build candidates, check them, and find how long they take."""

@@ -1,0 +1,156 @@
+"""The measuring process's work: check a kernel, then time it."""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from heron_tune.schedules.errors import JobError
+from heron_tune.schedules.kernel import Kernel
+from heron_tune.schedules.ops.testdata import TestData, make_test_data
+from heron_tune.schedules.task import Task
+from heron_tune.trial import Cause, Failure, Outcome
+
+from .driver import DeviceMemory, checked, cu, open_device
+from .launch import LoadedKernel
+from .tensors import TensorSets, reference_bytes, set_bytes, tool
+from .timing import Graph, Stopwatch, Timing
+
+TRIAL_REPLAY, RACE_REPLAY = 300e-6, 1.5e-3  # seconds that one replay of a fast kernel should take
+RACE_SECONDS = 0.6  # long enough for the clock to settle under load
+WARM_UP_SECONDS = 0.1
+LAUNCH_SECONDS = 2e-6
+MAX_CALLS = 256  # in one graph
+MAX_SETS, MAX_SETS_BYTES = 128, 4 * 2**30
+LOSER = 3  # times the best so far; such a kernel is timed once
+
+
+@dataclass(frozen=True)
+class BenchOptions:
+    ordinal: int = 0
+    cold: bool = False
+    calls: int = 1  # at least, in one replay
+    rounds: int = 5  # replays, at least
+
+
+def require_memory(task: Task, available: int) -> None:
+    needed = set_bytes(task) + reference_bytes(task) + _sweep_bytes(task)
+    if needed > available:
+        sizes = ", ".join(f"{tensor.name} {tensor.bytes / 2**30:.2f}" for tensor in task.tensors)
+        raise JobError(
+            f"{task.problem} needs {needed / 2**30:.2f} GiB of GPU memory ({sizes}, the reference "
+            f"{reference_bytes(task) / 2**30:.2f}), and {task.hardware.name} has {available / 2**30:.2f}"
+        )
+
+
+def _sweep_bytes(task: Task) -> int:
+    return 3 * task.hardware.l2_bytes
+
+
+class Bench:
+    """Warm: every call uses one set of tensors. Cold: L2 is emptied, and each call has its own set."""
+
+    def __init__(self, task: Task, options: BenchOptions, data: TestData | None = None) -> None:
+        open_device(options.ordinal)
+        free, _ = checked(cu.cuMemGetInfo())
+        require_memory(task, free)
+        self._task, self._options = task, options
+        self._best = math.inf
+        self.stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self._stopwatch = Stopwatch(self.stream)
+        self._zeros = DeviceMemory(_sweep_bytes(task), fill=0)
+        self._sweep = functools.partial(
+            tool(task, "sweep", self._zeros.address, self._zeros.size // 16), self.stream
+        )
+
+        room = min((free - reference_bytes(task)) // 2, MAX_SETS_BYTES) // set_bytes(task)
+        self._most_calls = max(min(room, MAX_SETS), 1) if options.cold else MAX_CALLS
+        self.tensors = TensorSets(
+            task, data or make_test_data(task), self.race_calls if options.cold else 1
+        )
+        start = time.perf_counter()
+        while time.perf_counter() - start < WARM_UP_SECONDS:  # an idle GPU's clock is low
+            self._stopwatch.time([self._sweep], 1, 20)
+
+    @property
+    def race_calls(self) -> int:
+        return self._calls(RACE_REPLAY)
+
+    def _calls(self, replay_seconds: float) -> int:
+        """The same for every kernel of a task, so that all bear the same share of a graph's launch."""
+        task, hardware = self._task, self._task.hardware
+        fastest = LAUNCH_SECONDS + max(
+            task.flops / hardware.peak_flops(task.problem.in_dtype.size),
+            task.bytes / (hardware.bandwidth_gbs * 1e9) * self._options.cold,
+        )
+        return min(max(math.ceil(replay_seconds / fastest), self._options.calls), self._most_calls)
+
+    def graph(self, kernel: LoadedKernel, calls: int) -> Graph:
+        bound = [kernel.bind(addresses) for addresses in self.tensors.addresses[:calls]]
+
+        def enqueue() -> None:
+            for index in range(calls):
+                for launch in bound[index % len(bound)]:
+                    launch(self.stream)
+
+        return Graph(self.stream, enqueue)
+
+    def fault(self, replay: Callable[[], None]) -> str | None:
+        """Run `replay` on a poisoned output, and say what is wrong with the result."""
+        self.tensors.poison_output(self.stream)
+        replay()
+        return self.tensors.fault(self.stream)
+
+    def time(self, replays: Sequence[Callable[[], None]], calls: int, rounds: int) -> list[Timing]:
+        return self._stopwatch.time(
+            replays, calls, rounds, self._sweep if self._options.cold else None
+        )
+
+    def race(
+        self, replays: Sequence[Callable[[], None]], seconds: float = RACE_SECONDS
+    ) -> list[Timing]:
+        """Time replays of `race_calls` calls each against one another."""
+        calls = self.race_calls
+        lap = calls * sum(timing.seconds for timing in self.time(replays, calls, 2))
+        return self.time(replays, calls, min(max(round(seconds / lap), self._options.rounds), 200))
+
+    def measure(self, kernel: Kernel) -> Outcome:
+        loaded = LoadedKernel(kernel)
+        once = self.graph(loaded, 1)
+        if fault := self.fault(once):
+            return _wrong(fault)
+        (timing,) = self.time([once], 1, 1)
+        if timing.seconds < LOSER * self._best + 20 * LAUNCH_SECONDS:
+            calls = self._calls(TRIAL_REPLAY)
+            replay = self.graph(loaded, calls)
+            # Once more, back to back: that shows races, and a workspace left unfit for the next call.
+            if fault := self.fault(replay):
+                return _wrong(fault)
+            (timing,) = self.time([replay], calls, self._options.rounds)
+        self._best = min(self._best, timing.seconds)
+        return Outcome(timing.seconds, timing.spread)
+
+
+def _wrong(fault: str) -> Outcome:
+    return Outcome(failure=Failure(Cause.WRONG_RESULT, fault))
+
+
+# The measuring process holds one bench at a time, and the tuner calls these three.
+_current: list[Bench] = []
+
+
+def prepare(task: Task, options: BenchOptions) -> None:
+    _current.clear()  # frees the last task's tensors first
+    _current.append(Bench(task, options))
+
+
+def measure(kernels: Sequence[Kernel]) -> list[Outcome]:
+    return [_current[0].measure(kernel) for kernel in kernels]
+
+
+def race(kernels: Sequence[Kernel]) -> list[Outcome]:
+    (bench,) = _current
+    loaded = [LoadedKernel(kernel) for kernel in kernels]
+    timings = bench.race([bench.graph(kernel, bench.race_calls) for kernel in loaded])
+    return [Outcome(timing.seconds, timing.spread) for timing in timings]

@@ -1,0 +1,91 @@
+"""A task's tensors on the GPU, and the check of a kernel's output against the reference."""
+
+import ctypes
+import functools
+import math
+from importlib import resources
+from typing import Any
+
+import numpy as np
+
+from heron_tune.schedules.kernel import Launch
+from heron_tune.schedules.ops.testdata import TestData
+from heron_tune.schedules.task import Task
+
+from ..nvrtc import compile_cubin
+from .driver import DeviceMemory, checked, cu
+from .launch import Call, Module
+
+GUARD = 2**18  # bytes of poison around every tensor
+POISON = 0xFF  # NaN in every floating-point type
+
+
+@functools.cache
+def _tools(arch: str) -> Module:
+    return Module(
+        compile_cubin((resources.files(__package__) / "tools.cu").read_text("utf-8"), arch)
+    )
+
+
+def tool(task: Task, name: str, *arguments: int | float) -> Call:
+    """A call to one of the kernels in tools.cu."""
+    packed = [ctypes.c_double(x) if isinstance(x, float) else ctypes.c_uint64(x) for x in arguments]
+    launch = Launch(name, (), (8 * task.hardware.sms, 1, 1), (256, 1, 1), 0)
+    return Call(_tools(task.hardware.arch).function(name), launch, packed)
+
+
+def _layout(task: Task) -> tuple[dict[str, int], int]:
+    offsets, end = {}, GUARD
+    for tensor in task.tensors:
+        offsets[tensor.name] = end
+        end += tensor.bytes + -tensor.bytes % 1024 + GUARD
+    return offsets, end
+
+
+def set_bytes(task: Task) -> int:
+    return _layout(task)[1]
+
+
+def reference_bytes(task: Task) -> int:
+    return 8 * math.prod(task.tensors[-1].shape)
+
+
+class TensorSets:
+    """`count` copies of the same random inputs, each with an output of its own."""
+
+    def __init__(self, task: Task, data: TestData, count: int) -> None:
+        offsets, size = _layout(task)
+        self._memory = DeviceMemory(size * count, fill=POISON)
+        self._expected = DeviceMemory(reference_bytes(task))
+        self._faults = DeviceMemory(16)
+        starts = [self._memory.address + index * size for index in range(count)]
+        self.addresses = [{name: start + at for name, at in offsets.items()} for start in starts]
+
+        self._expected.write(data.expected)
+        for name, values in data.inputs.items():
+            self._memory.write(values, offsets[name])
+        for start in starts[1:]:
+            checked(cu.cuMemcpyDtoD(start, starts[0], size))
+        checked(cu.cuCtxSynchronize())
+
+        self._output = output = task.tensors[-1]
+        self._compare = tool(
+            task, f"compare_{output.dtype.storage}", self.addresses[0][output.name], self._expected.address,
+            math.prod(output.shape), GUARD, float(data.absolute), float(data.relative), self._faults.address,
+        )  # fmt: skip
+
+    def poison_output(self, stream: Any) -> None:
+        """Of the first set, so that an earlier kernel's result cannot pass for this one's."""
+        address = self.addresses[0][self._output.name]
+        checked(cu.cuMemsetD8Async(address, POISON, self._output.bytes, stream))
+
+    def fault(self, stream: Any) -> str | None:
+        """What is wrong with the first set's output, if anything."""
+        checked(cu.cuMemsetD8Async(self._faults.address, 0, self._faults.size, stream))
+        self._compare(stream)
+        checked(cu.cuStreamSynchronize(stream))
+        wrong, stray = self._faults.read(np.uint64)
+        faults = [f"{wrong} of {math.prod(self._output.shape)} outputs are wrong"] * bool(wrong)
+        return (
+            "; ".join(faults + [f"{stray} bytes outside the output changed"] * bool(stray)) or None
+        )

@@ -1,0 +1,36 @@
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+typedef unsigned long long u64;
+#define EACH(i, count) \
+  for (u64 i = blockIdx.x * (u64)blockDim.x + threadIdx.x; i < (count); i += gridDim.x * (u64)blockDim.x)
+
+// Counts wrong outputs in faults[0], and changed bytes on either side of the output in faults[1].
+template <typename T, typename Wide>
+__device__ void compare(const T* output, const double* expected, u64 count, u64 guard,
+                        double absolute, double relative, u64* faults) {
+  u64 wrong = 0, stray = 0;
+  EACH(i, count) {
+    double error = fabs((double)(Wide)output[i] - expected[i]);
+    wrong += !(error <= absolute + relative * fabs(expected[i]));  // NaN fails
+  }
+  const unsigned char *before = (const unsigned char*)output - guard, *after = (const unsigned char*)(output + count);
+  EACH(i, guard) stray += (before[i] != 0xff) + (after[i] != 0xff);
+  if (wrong) atomicAdd(faults, wrong);
+  if (stray) atomicAdd(faults + 1, stray);
+}
+
+#define COMPARE(name, T, Wide)                                                                    \
+  extern "C" __global__ void compare_##name(const T* output, const double* expected, u64 count,   \
+                                            u64 guard, double absolute, double relative, u64* faults) { \
+    compare<T, Wide>(output, expected, count, guard, absolute, relative, faults);                 \
+  }
+COMPARE(float16, __half, float)
+COMPARE(bfloat16, __nv_bfloat16, float)
+COMPARE(float32, float, float)
+COMPARE(int32, int, int)
+
+// Reading, unlike writing, leaves L2 with no dirty lines for the next kernel to pay for.
+extern "C" __global__ void sweep(uint4* zeros, u64 count) {
+  EACH(i, count) if (zeros[i].x) zeros[i].y = 1;
+}

@@ -1,0 +1,35 @@
+"""What tuning or replaying one case found."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from heron_tune.trial import Source
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    name: str
+    op: str
+    args: tuple[int, ...]
+    problem: str  # the operator, arguments, types, layout and epilogue, in words
+    device: str
+    cache: str
+    source: Source
+    latency_ms: float | None  # None unless measured
+    estimate_ms: float  # by the analytic model
+    tflops: float  # from the latency, or else from the estimate
+    roofline_share: float
+    family: str
+    knobs: dict[str, int]
+    trials: int  # in the log, for this task
+    new_trials: int = 0
+    failed: dict[str, int] = field(default_factory=dict)  # trials, by cause
+    records: Path
+    stopped_by: str  # max_trials, time_budget, exhausted, interrupted or replay
+    cost_model_device: str | None = None  # where XGBoost really trained, if it did
+    seconds: dict[str, float] = field(default_factory=dict)  # where the time went
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"args": list(self.args), "records": str(self.records)}

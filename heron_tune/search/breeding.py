@@ -1,0 +1,49 @@
+"""Crossover and mutation on constraints, so that every child is valid.
+
+A child is any solution of: the space's constraints, and each key variable equal to one parent's
+value. Mutation drops one key. NumPy tries many guesses at once; CP-SAT takes those that all miss.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from heron_tune.schedules.space import Points, Variable
+
+from .ground import Ground
+
+GUESSES = 12  # for each child
+WANDER = 0.1  # chance that a knob which no key holds takes a new value, not a parent's
+SOLVER_SHARE = 0.02  # of the children, at most; CP-SAT takes milliseconds for each
+
+
+def breed(ground: Ground, mothers: Points, fathers: Points, keys: Sequence[Variable]) -> Points:
+    """One child of each pair, except where neither way finds one."""
+    space, rng = ground.space, ground.rng
+    count, width = mothers.shape
+    dropped = rng.integers(len(keys), size=count)
+    moves = np.array([[knob in key.knobs for knob in space.knobs] for key in keys])
+
+    shape = (GUESSES, count, width)
+    # Later guesses mix less, and so are likelier to be valid.
+    mixing = np.linspace(0.5, 0.05, GUESSES)[:, None, None]
+    guesses = np.where(rng.random(shape) < mixing, fathers, mothers)
+    chance = WANDER + moves[dropped] / np.maximum(moves[dropped].sum(1, keepdims=True), 1)
+    drawn = np.stack([rng.choice(knob.values, shape[:2]) for knob in space.knobs], axis=-1)
+    guesses = np.where(rng.random(shape) < chance, drawn, guesses)
+
+    values = space.evaluate(guesses.reshape(-1, width))
+    of_mothers, of_fathers = space.evaluate(mothers), space.evaluate(fathers)
+    solves = values.satisfy(space.constraints).reshape(shape[:2])
+    for index, key in enumerate(keys):
+        value = values[key].reshape(shape[:2])
+        solves &= (value == of_mothers[key]) | (value == of_fathers[key]) | (dropped == index)
+
+    solved = solves.any(axis=0)
+    children = [guesses[solves.argmax(axis=0), np.arange(count)][solved]]
+    for child in np.flatnonzero(~solved)[: int(count * SOLVER_SHARE)]:
+        kept = [key for index, key in enumerate(keys) if index != dropped[child]]
+        pins = {key.name: {of_mothers[key][child], of_fathers[key][child]} for key in kept}
+        if point := ground.solver.solve(pins, hint=tuple(guesses[0, child])):
+            children.append(ground.array([point]))
+    return np.concatenate(children)

@@ -1,0 +1,60 @@
+"""What a search method works with: one family's space, its cost model, and the points tried."""
+
+import functools
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from heron_tune.cost_model.learned import CostModel
+from heron_tune.schedules.space import Point, Points, Sampler
+
+if TYPE_CHECKING:
+    from heron_tune.schedules.space.solver import Solver
+
+RETRAIN_GROWTH = 1.05  # training again on nearly the same records changes nothing
+
+
+def as_points(points: Points) -> list[Point]:
+    return list(map(tuple, points.tolist()))
+
+
+class Ground:
+    def __init__(self, model: CostModel, rng: np.random.Generator) -> None:
+        self.model = model
+        self.space = model.plan.space
+        self.sampler = Sampler(self.space)
+        self.rng = rng
+        self.taken: set[Point] = set()  # tried, or being tried now
+        self.seconds: dict[Point, float] = {}  # infinite for a failure
+        self._trained_rows = 0
+
+    @functools.cached_property
+    def solver(self) -> "Solver":
+        from heron_tune.schedules.space.solver import Solver  # OR-Tools is slow to import
+
+        return Solver(self.space)
+
+    def array(self, points: list[Point]) -> Points:
+        return np.array(points, np.int64).reshape(-1, len(self.space.knobs))
+
+    def observe(self, point: Point, seconds: float) -> None:
+        self.taken.add(point)
+        self.seconds[point] = seconds
+
+    def train(self) -> None:
+        if len(self.seconds) > self._trained_rows * RETRAIN_GROWTH:
+            self._trained_rows = len(self.seconds)
+            self.model.fit(self.array(list(self.seconds)), np.array(list(self.seconds.values())))
+
+    def best(self, count: int) -> Points:
+        ranked = sorted(self.seconds, key=self.seconds.__getitem__)[:count]
+        return self.array([point for point in ranked if np.isfinite(self.seconds[point])])
+
+    def fresh(self, count: int) -> list[Point]:
+        """Distinct valid points that are not taken; fewer than `count` only if no more exist."""
+        drawn = dict.fromkeys(as_points(self.sampler.sample(self.rng, 4 * count + 64)))
+        points = [point for point in drawn if point not in self.taken]
+        if len(points) < count:  # sampling has all but used the space up, so list what is left
+            listed = self.solver.enumerate({}, len(self.taken) + len(points) + count)
+            points += [point for point in listed if point not in self.taken and point not in drawn]
+        return points[:count]

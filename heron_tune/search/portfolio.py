@@ -1,0 +1,122 @@
+"""One search across kernel families, which gives each the trials that its results have earned."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from heron_tune.cost_model.learned import CostModel, Training
+from heron_tune.schedules.plan import Plan
+from heron_tune.schedules.space import Point
+from heron_tune.trial import Candidate
+
+from .cga import ConstraintGA
+from .crand import ConstrainedRandom
+from .ground import Ground
+
+
+class Method(Protocol):
+    learns: bool  # whether it consults the cost model
+
+    def propose(self, count: int) -> list[Point]:
+        """Distinct valid points that are not taken; fewer than `count` only if no more exist."""
+
+
+METHODS: dict[str, Callable[[Ground], Method]] = {"CGA": ConstraintGA, "CRAND": ConstrainedRandom}
+
+SHARPNESS = 8  # a family 10% behind gets half the leader's trials; one 50% behind, a 25th
+AUDITION = 3  # trials that every family gets, whatever the model says of it
+SMALLEST_BATCH = 3  # a family saves its share up until it is worth a round of search
+
+
+class _Contender:
+    def __init__(
+        self, plan: Plan, method: str, cold: bool, training: Training, rng: np.random.Generator
+    ) -> None:
+        self.plan = plan
+        self.ground = Ground(CostModel(plan, cold, training), rng)
+        self.method = METHODS[method](self.ground)
+        self.credit = 0.0
+        self.exhausted = False
+        sample = self.ground.sampler.sample(rng, 2_000)
+        self.estimate = float(self.ground.model.predict(sample).seconds.min(initial=1.0))
+
+    @property
+    def best(self) -> float:
+        return min(self.ground.seconds.values(), default=math.inf)
+
+    @property
+    def hope(self) -> float:
+        """The best so far, less what further trials might still gain."""
+        return self.best / (1 + 0.5 / math.sqrt(len(self.ground.seconds) + 1))
+
+
+class Portfolio:
+    def __init__(
+        self,
+        plans: Sequence[Plan],
+        method: str,
+        cold: bool,
+        training: Training,
+        rng: np.random.Generator,
+    ) -> None:
+        self._contenders = {
+            plan.family: _Contender(plan, method, cold, training, rng) for plan in plans
+        }
+        self.train_seconds = 0.0
+        self.search_seconds = 0.0
+
+    @property
+    def trained_on(self) -> str | None:
+        """The device that really trained the cost models, if any has."""
+        devices = {x.ground.model.device for x in self._contenders.values()}
+        return "+".join(sorted(device for device in devices if device)) or None
+
+    def observe(self, candidate: Candidate, seconds: float | None) -> None:
+        ground = self._contenders[candidate.family].ground
+        ground.observe(
+            ground.space.point(candidate.config), math.inf if seconds is None else seconds
+        )
+
+    def train(self) -> None:
+        start = time.perf_counter()
+        for contender in self._contenders.values():
+            if contender.method.learns:
+                contender.ground.train()
+        self.train_seconds += time.perf_counter() - start
+
+    def propose(self, count: int) -> list[Candidate]:
+        """Up to `count` new points, the most hopeful family's first. None once all are tried."""
+        self.train()
+        start = time.perf_counter()
+        chosen: list[Candidate] = []
+        while len(chosen) < count and (shares := self._shares(count - len(chosen))):
+            for contender, share in shares.items():
+                points = contender.method.propose(share)
+                contender.ground.taken.update(points)
+                contender.exhausted = len(points) < share
+                plan = contender.plan
+                chosen += [Candidate(plan.task, plan.family, plan.space.config(x)) for x in points]
+        self.search_seconds += time.perf_counter() - start
+        return chosen
+
+    def _shares(self, count: int) -> dict[_Contender, int]:
+        open_ = [x for x in self._contenders.values() if not x.exhausted]
+        if not open_:
+            return {}
+        # Estimates and measurements are not on one scale, so never compare one with the other.
+        measured = any(math.isfinite(x.best) for x in open_)
+        times = {x: x.hope if measured else x.estimate for x in open_}
+        leader, *others = sorted(open_, key=times.__getitem__)
+        weights = {x: (times[leader] / times[x]) ** SHARPNESS for x in open_}
+        shares, left = {}, count
+        for contender in others:
+            contender.credit += count * weights[contender] / sum(weights.values())
+            owed = max(int(contender.credit), AUDITION - len(contender.ground.taken))
+            if owed >= SMALLEST_BATCH and left > owed:
+                shares[contender] = owed
+                contender.credit = max(contender.credit - owed, 0)
+                left -= owed
+        return {leader: left} | shares

@@ -1,0 +1,49 @@
+"""What search, measure and records hand each other."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal, TypeAlias
+
+from heron_tune.schedules.space import Config
+from heron_tune.schedules.task import Task
+
+Source: TypeAlias = Literal["measured", "estimated"]
+
+
+class Cause(StrEnum):
+    BUILD_ERROR = "build_error"
+    BUILD_TIMEOUT = "build_timeout"
+    BUILD_CRASH = "build_crash"
+    CUDA_ERROR = "cuda_error"
+    RUN_TIMEOUT = "run_timeout"
+    RUN_CRASH = "run_crash"
+    WRONG_RESULT = "wrong_result"
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: str
+    message: str
+
+    @property
+    def in_build(self) -> bool:
+        return self.cause.startswith("build")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    task: Task
+    family: str
+    config: Config
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A time, measured or estimated as its runner says, or else a failure."""
+
+    seconds: float | None = None
+    spread: float | None = None  # interquartile range of the timings, over their median
+    failure: Failure | None = None
+    build_seconds: float = 0.0  # that this trial cost
+    run_seconds: float = 0.0
+    source_code: str | None = None  # for finalists only
