@@ -11,7 +11,6 @@ from heron_tune.measure.builders import Builders
 from heron_tune.measure.gpu.driver import DeviceMemory, checked, cu, open_device
 from heron_tune.measure.gpu.launch import LoadedKernel
 from heron_tune.measure.gpu.probe import find_gpu
-from heron_tune.measure.worker import keep_torch_out
 from heron_tune.schedules.kernel import Kernel
 
 from .validity import random_points
@@ -23,7 +22,6 @@ def main() -> int:
     parser.add_argument("--points", type=int, default=20, help="for each family")
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
-    keep_torch_out()
 
     hardware = find_gpu(0).hardware
     open_device(0)

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import json
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -12,7 +11,10 @@ import numpy as np
 
 from heron_tune import InputError
 from heron_tune.config import Settings
-from heron_tune.measure.worker import keep_torch_out
+from heron_tune.measure.runner import Runner
+from heron_tune.records import CaseFolder, Record
+from heron_tune.schedules.families import plan_for
+from heron_tune.schedules.space import Sampler
 from heron_tune.runners import open_runner
 from heron_tune.schedules.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, INT32, TFLOAT32
 from heron_tune.schedules.hardware import Hardware
@@ -40,9 +42,6 @@ def random_points(
     hardware: Hardware, families: list[str], count: int, seed: int
 ) -> Iterator[list[Candidate]]:
     """A batch for each problem. A family's `count` is spread over the problems that it can take."""
-    from heron_tune.schedules.families import plan_for
-    from heron_tune.schedules.space import Sampler
-
     plans = []
     for problem in PROBLEMS:
         for family in families:
@@ -58,47 +57,36 @@ def random_points(
         ]
 
 
+def _measure(runner: Runner, batch: list[Candidate], out: Path) -> Iterator[Record]:
+    task = batch[0].task
+    runner.prepare(task)
+    with contextlib.closing(CaseFolder(out, str(task.problem))) as folder:
+        for candidate, future in zip(batch, runner.submit(batch), strict=True):
+            space = plan_for(task, candidate.family).space.fingerprint
+            folder.append(record := Record.of(candidate, future.result(), space, "warm", runner.source))
+            yield record
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--family", nargs="+", default=["wmma", "mma", "hopper"])
     parser.add_argument("--points", type=int, default=500, help="for each family")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, default=Path("out/validity.jsonl"))
+    parser.add_argument("--out", type=Path, default=Path("out/validity"))
     arguments = parser.parse_args()
-    keep_torch_out()
 
     tried: Counter[str] = Counter()
     correct: Counter[str] = Counter()
-    arguments.out.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        contextlib.closing(open_runner(Settings(runner="gpu", runner_timeout=5))) as runner,
-        arguments.out.open("w") as out,
-    ):
-        for batch in filter(
-            None, random_points(runner.hardware, arguments.family, arguments.points, arguments.seed)
-        ):
-            runner.prepare(batch[0].task)
-            for candidate, future in zip(batch, runner.submit(batch), strict=True):
-                outcome, failure = future.result(), future.result().failure
-                tried[candidate.family] += 1
-                correct[candidate.family] += not failure
-                row = {
-                    "problem": str(candidate.task.problem),
-                    "family": candidate.family,
-                    "knobs": candidate.config,
-                }
-                row |= {
-                    "seconds": outcome.seconds,
-                    "build_seconds": outcome.build_seconds,
-                    "failure": failure and vars(failure),
-                }
-                print(json.dumps(row), file=out, flush=True)
-                if failure:
-                    print(candidate.task.problem, candidate.family, failure, flush=True)
+    with contextlib.closing(open_runner(Settings(runner="gpu", runner_timeout=5))) as runner:
+        batches = random_points(runner.hardware, arguments.family, arguments.points, arguments.seed)
+        for batch in filter(None, batches):
+            for record in _measure(runner, batch, arguments.out):
+                tried[record.candidate.family] += 1
+                correct[record.candidate.family] += not record.failure
+                if record.failure:
+                    print(record.candidate.task.problem, record.failure, record.candidate.config, flush=True)
     for family, count in tried.items():
-        print(
-            f"{family}: {correct[family]} of {count} built and were correct on the {runner.hardware.name}"
-        )
+        print(f"{family}: {correct[family]} of {count} built and were correct on the {runner.hardware.name}")
     return int(correct != tried)
 
 

@@ -4,50 +4,23 @@ Times are in SM clocks. Each k step costs what its busiest unit takes, blocks ru
 whole cannot beat the roofline of the traffic that the tiling causes.
 """
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
 
+from heron_tune.cost_model.batch import Batch, Column
+from heron_tune.cost_model.costs import COSTS, Costs
+from heron_tune.cost_model.phases import Phases
 from heron_tune.schedules.hardware import WARP
 from heron_tune.schedules.ops.epilogue import EPILOGUES
 from heron_tune.schedules.plan import Plan
 from heron_tune.schedules.task import Task
 
-from .batch import Batch, Column
-from .phases import Phases
-
 SHARED_BYTES_PER_CLOCK = 128
-SCHEDULERS = 4
-
-
-@dataclass(frozen=True)
-class Costs:
-    """What one unit's kernels pay, in clocks unless a name says otherwise."""
-
-    math_share: float  # of the tensor cores' peak that this instruction reaches on Hopper
-    launch: float
-    per_block: float  # starting one, for the SM that takes it
-    latency: float  # of a load that hits L2
-    miss_latency: float  # added when it goes to device memory
-    sm_bytes: float  # that one SM can fetch in a clock
-    l2_bytes: float  # that L2 serves in a clock, for each SM
-    dram_share: float  # of the nominal bandwidth
-    per_step: float  # barriers and loop overhead
-    per_copy: float  # one warp's copy instruction, or one TMA box
-    exposed: float  # share of the shared-memory reads that the arithmetic does not hide
-    per_output: float  # for each element that a thread stores
-    store_bytes: float  # that one SM can write in a clock
-    per_cluster: float
-    reduce: float  # fixed cost of split-K or stream-K
-    reduce_bytes: float  # partial sums that one SM moves in a clock
-    blend: float  # how sharply the busiest unit dominates
-
-
-COSTS = {
-    "wmma": Costs(0.6, 2500, 100, 700, 500, 45, 40, 0.9, 60, 8, 0.5, 8, 24, 0, 3000, 20, 3),
-    "mma": Costs(0.62, 2500, 100, 700, 500, 45, 40, 0.9, 60, 8, 0.4, 8, 24, 0, 3000, 20, 3),
-    "wgmma": Costs(0.9, 2500, 300, 900, 500, 64, 50, 0.9, 100, 30, 0.0, 3, 24, 400, 800, 24, 6),
-}
+SCHEDULERS = 4  # in an SM, each with one tensor core
+LINE, SECTOR = 128, 32  # bytes
+CLUSTERED_SMS = 0.91  # a cluster lies within one GPC, so those of over two blocks leave SMs idle
 
 
 def roofline_seconds(task: Task, cold: bool) -> float:
@@ -58,114 +31,137 @@ def roofline_seconds(task: Task, cold: bool) -> float:
     return max(arithmetic, traffic / (hardware.bandwidth_gbs * 1e9))
 
 
-def estimate_seconds(
-    plan: Plan, g: Batch, phases: Phases, cold: bool, costs: Costs | None = None
-) -> Column:
-    c, hardware = costs or COSTS[plan.instruction.unit], plan.task.hardware
-    from_memory = cold or plan.task.bytes > 0.7 * hardware.l2_bytes
-    latency = c.latency + c.miss_latency * from_memory
-    # A large cluster must fit within one GPC, which leaves some SMs without a block.
-    sms = np.where(g.cluster > 2, hardware.sms // 16 * (16 // g.cluster) * g.cluster, hardware.sms)
-    sms = np.maximum(sms, g.cluster)
-    together = np.minimum(phases.blocks_per_sm, np.ceil(g.blocks / sms))  # blocks that share an SM
-    runs = g.tiles * g.split / sms
-    waves = np.where(g.stream_k, runs, np.ceil(runs)) / together
-
-    step = _k_step(plan, g, phases, c, together, np.minimum(g.blocks / hardware.sms, 1), latency)
-    loop, ending = g.k_steps * step, _epilogue(plan, g, phases, c)
-    begin = c.per_block + latency + c.per_cluster * (g.cluster > 1)
-    # Whatever one block does outside its loop, another on the same SM can hide.
-    outside = np.where(g.blocks < g.tiles, ending, (begin + ending))
-    overlaps = (together > 1) | (g.ping_pong > 0)
-    wave = np.where(
-        overlaps, _blend(c, loop, (loop / np.maximum(together, 2) + outside)), loop + outside
-    )
-    busy = np.maximum(waves - 1, 0) * wave + np.minimum(waves, 1) * loop
-    memory = _dram_clocks(plan, g, c, together * sms, cold) if from_memory else 0
-    clocks = c.launch + begin + _blend(c, busy, memory) + ending * together + _reduction(plan, g, c)
-    seconds: Column = clocks / (hardware.clock_mhz * 1e6)
-    return seconds
+def estimate_seconds(plan: Plan, g: Batch, phases: Phases, cold: bool, costs: Costs | None = None) -> Column:
+    clocks = _Model(plan, g, phases, cold, costs or COSTS[plan.instruction.unit]).total()
+    return clocks / (plan.task.hardware.clock_mhz * 1e6)
 
 
-def _blend(c: Costs, *times: Column | float) -> Column:
-    """A little more than the largest: units that are nearly as busy get in each other's way."""
-    total: Column = sum(np.asarray(time) ** c.blend for time in times) ** (1 / c.blend)
-    return total
+@dataclass(frozen=True)
+class _Model:
+    plan: Plan
+    g: Batch
+    phases: Phases
+    cold: bool
+    c: Costs
 
+    def total(self) -> Column:
+        g, c, together = self.g, self.c, self.together
+        runs = g.tiles * g.split / self.sms
+        waves = np.where(g.stream_k, runs, np.ceil(runs)) / together
+        loop, ending = g.k_steps * self.k_step(), self.epilogue()
+        first_stage = sum(g.tile[:2]) * g.tile[2] * self.size / c.first_bytes
+        begin = c.per_block + self.latency + first_stage + c.per_cluster * np.log2(g.cluster) + c.per_multicast * (g.cluster > g.split)
 
-def _k_step(
-    plan: Plan, g: Batch, phases: Phases, c: Costs, together: Column, filled: Column, latency: float
-) -> Column:
-    """Clocks in which every block on an SM advances by one k tile."""
-    hardware, size = plan.task.hardware, plan.task.problem.in_dtype.size
-    by_tma, (rows, columns, depth) = plan.instruction.unit == "wgmma", g.tile
-    share = c.math_share if hardware.capability >= 90 else 0.95
-    fed = np.minimum(g.math_warps * together / SCHEDULERS, 1)
-    math = rows * columns * depth * size / (hardware.flops_per_sm_clock * share * fed)
+        # A persistent block loads its next tile during the epilogue. Whatever one block or one
+        # ping-pong consumer does outside its loop, another on the same SM can hide.
+        outside = ending + np.where(g.blocks < g.tiles, 0, begin)
+        hidden = self.blend(loop, loop / np.maximum(together, 2) + outside)
+        wave = np.where((together > 1) | (g.ping_pong > 0), hidden, loop + outside)
+        busy = np.maximum(waves - 1, 0) * wave + np.minimum(waves, 1) * loop
+        memory = self.device_memory() * self.misses_l2
+        steady = self.blend(busy, memory, power=c.memory_blend)
+        clocks: Column = c.launch + begin + steady + ending * together**0.5 + self.reduction()
+        return clocks
 
-    reads = writes = fetched = copies = stalls = np.zeros_like(rows)
-    for axis, (load, phase) in enumerate(zip(g.loads, (phases.load_a, phases.load_b), strict=True)):
-        tile_bytes = g.tile[axis] * depth * size
-        refills = tile_bytes / (load.elements * size)
-        real = plan.dag.shape[axis] / (np.ceil(plan.dag.shape[axis] / g.tile[axis]) * g.tile[axis])
-        reads = reads + tile_bytes * g.tile[1 - axis] / g.warp_tile[1 - axis] / phase.p_banks
-        writes = writes + tile_bytes
-        fetched = fetched + tile_bytes * real / load.sharers * np.maximum(64 / load.row_bytes, 1)
-        copies = copies + (
-            depth * size / 128 if by_tma else refills * phase.sweeps * g.threads / WARP
-        )
-        # A copy that cp.async cannot take waits for its loads, a few at a time.
-        waits = (g.stages == 1) | (load.vector * size < 4)
-        stalls = stalls + waits * refills * np.ceil(phase.sweeps / g.unroll) * latency
+    @property
+    def size(self) -> int:
+        return self.plan.task.problem.in_dtype.size
 
-    shared = (reads + writes * (not by_tma)) / SHARED_BYTES_PER_CLOCK
-    math = math + c.exposed * reads / SHARED_BYTES_PER_CLOCK / (1 + g.prefetch) / np.maximum(
-        g.math_warps * together / SCHEDULERS, 1
-    )
-    fetch = np.maximum(writes / c.sm_bytes, fetched * filled / c.l2_bytes)
-    issue = (
-        copies * c.per_copy / (1 if by_tma else np.minimum(g.threads / WARP * together, SCHEDULERS))
-    )
-    throughput = _blend(c, math, shared, fetch, issue)
-    alone = (
-        np.where(g.stages > 1, (latency + throughput) / np.maximum(g.stages - 1, 1), throughput)
-        + stalls
-    )
-    return _blend(c, throughput * together + c.per_step * (not by_tma), alone, c.per_step)
+    @property
+    def misses_l2(self) -> bool:
+        return self.cold or self.plan.task.bytes > 0.7 * self.plan.task.hardware.l2_bytes
 
+    @property
+    def latency(self) -> float:
+        return self.c.latency + self.c.miss_latency * self.misses_l2
 
-def _epilogue(plan: Plan, g: Batch, phases: Phases, c: Costs) -> Column:
-    problem = plan.task.problem
-    outputs = np.minimum(g.tile[0], plan.dag.shape[0]) * g.tile[1]
-    outputs = outputs / np.where(g.cluster > 1, g.split, 1)
-    work = c.per_output * (1 / g.store.vector + 0.25 / phases.p_staging)
-    work = work + sum(EPILOGUES[name].instructions for name in problem.epilogue)
-    sectors = np.maximum(32 / g.store.row_bytes, 1)  # a write costs at least 32 bytes
-    written = outputs * problem.out_dtype.size * sectors / c.store_bytes
-    return _blend(c, outputs * work / (np.minimum(g.math_warps, SCHEDULERS) * WARP), written)
+    @functools.cached_property
+    def sms(self) -> Column:
+        count, cluster = self.plan.task.hardware.sms, self.g.cluster
+        return np.where(cluster > 2, np.maximum(count * CLUSTERED_SMS // cluster, 1) * cluster, count)
 
+    @functools.cached_property
+    def together(self) -> Column:
+        """Blocks that share an SM."""
+        blocks: Column = np.minimum(self.phases.blocks_per_sm, np.ceil(self.g.blocks / self.sms))
+        return blocks
 
-def _reduction(plan: Plan, g: Batch, c: Costs) -> Column:
-    sums = 4 * g.tile[0] * g.tile[1]
-    crowding = np.maximum(g.tiles * g.split / plan.task.hardware.sms, 1)
-    shares = np.where(
-        g.stream_k, 1 + np.ceil(g.blocks / g.tiles), np.where(g.split > 1, crowding, 0)
-    )
-    return np.where(shares > 0, c.reduce + shares * sums / c.reduce_bytes, 0)
+    def blend(self, *times: Column | float, power: float = 0) -> Column:
+        """A little more than the largest: units that are nearly as busy get in each other's way."""
+        power, largest = power or self.c.blend, functools.reduce(np.maximum, times)
+        total: Column = largest * sum((time / largest) ** power for time in times) ** (1 / power)
+        return total
 
+    def k_step(self) -> Column:
+        """Clocks in which every block on an SM advances by one k tile."""
+        g, c, hardware = self.g, self.c, self.plan.task.hardware
+        by_tma, depth = self.plan.instruction.unit == "wgmma", g.tile[2] * self.size
+        covered = [np.maximum(tile, part) for tile, part in zip(g.tile, g.warp_tile, strict=False)]
+        warps = g.math_warps * self.together / SCHEDULERS  # for each tensor core
 
-def _dram_clocks(plan: Plan, g: Batch, c: Costs, resident: Column, cold: bool) -> Column:
-    """Each wave reads the rows of A and B that it covers, unless L2 still holds them."""
-    task, (m, n) = plan.task, plan.dag.shape
-    hardware, line = task.hardware, plan.dag.depth * task.problem.in_dtype.size
-    wave = np.minimum(resident / g.split, g.tiles)
-    down = np.minimum(
-        np.maximum(g.raster * g.loads[1].sharers, wave / np.ceil(n / g.tile[1])),
-        np.ceil(m / g.tile[0]),
-    )
-    rows, columns = np.minimum(down * g.tile[0], m), np.minimum(wave / down * g.tile[1], n)
-    again = np.maximum((rows + columns) * g.tiles / wave - (m + n), 0) * line
-    missed = min(min(m, n) * line / (0.5 * hardware.l2_bytes), 1) ** 2
-    traffic = task.bytes * (1 if cold else 0.8) + again * missed
-    clocks: Column = traffic * hardware.clock_mhz / (hardware.bandwidth_gbs * 1e3 * c.dram_share)
-    return clocks
+        reads = writes = fetched = copies = stalls = np.zeros_like(depth)
+        for axis, (load, phase) in enumerate(zip(g.loads, (self.phases.load_a, self.phases.load_b), strict=True)):
+            extent, tile_bytes = self.plan.dag.shape[axis], g.tile[axis] * depth
+            real = extent / (np.ceil(extent / g.tile[axis]) * g.tile[axis])
+            refills = tile_bytes / (load.elements * self.size)
+            reads = reads + covered[0] * covered[1] * depth / g.warp_tile[1 - axis] / phase.p_banks
+            # cp.async's widest form writes whole lines, which a padded row straddles.
+            straddles = (load.vector * self.size == 16) & (load.pitch_bytes != load.row_bytes) & (not by_tma)
+            writes = writes + (1 + c.straddle * straddles) * tile_bytes * (real if by_tma else 1) * np.maximum(LINE / load.row_bytes, 1) ** c.short_rows
+            # L2 serves a line faster to the further blocks that want it at the same time.
+            readers = np.minimum(np.ceil(self.plan.dag.shape[1 - axis] / g.tile[1 - axis]), 16)
+            repeats = c.repeats * (readers - 1) / load.sharers**c.multicast
+            evicted = c.eviction * load.evict_first * ((readers > load.sharers) | (not self.misses_l2))
+            fetched = fetched + tile_bytes * real * (1 + repeats + evicted * readers) / readers
+            # An index is worked out once if the copy is unrolled, and on every sweep if not.
+            rolled = 1 + c.rolled * (phase.sweeps > g.unroll)
+            copies = copies + (depth / LINE if by_tma else refills * phase.sweeps * rolled * g.threads / WARP)
+            waits = (g.stages == 1) | (load.vector * self.size < 4)  # where cp.async cannot serve
+            stalls = stalls + waits * refills * np.ceil(phase.sweeps / g.unroll) * self.latency
+
+        share = c.math_share if hardware.capability >= 90 else 0.95
+        math = covered[0] * covered[1] * depth / (hardware.flops_per_sm_clock * share * np.minimum(warps, 1))
+        issue = copies * c.per_copy / (1 if by_tma else SCHEDULERS * np.minimum(warps, 1))
+        # A warp does one thing at a time; only other warps, or prefetch, hide its loads.
+        exposed = c.exposed * (reads / SHARED_BYTES_PER_CLOCK / (1 + c.prefetch * g.prefetch) + issue)
+        math = math + exposed / np.maximum(warps, 1)
+        shared = (reads + writes * (not by_tma)) / SHARED_BYTES_PER_CLOCK
+        filled = np.minimum(g.blocks / self.together / hardware.sms, 1)
+        fetch = self.blend(writes / c.sm_bytes, fetched * filled / c.l2_bytes, power=c.memory_blend)
+        throughput = self.blend(math, shared, fetch, issue)
+
+        in_flight = np.where(g.stages >= g.k_steps * g.tiles / g.blocks, 99, np.maximum(g.stages - 1, 1))
+        alone = np.where(g.stages > 1, (c.refill + self.latency + throughput) / in_flight, throughput) + stalls
+        serial = c.per_step + c.per_instruction * depth / SECTOR
+        return self.blend(throughput * self.together + c.per_barrier, alone, serial)
+
+    def epilogue(self) -> Column:
+        g, c, problem = self.g, self.c, self.plan.task.problem
+        outputs = np.minimum(g.tile[0], self.plan.dag.shape[0]) * g.tile[1] / np.where(g.cluster > 1, g.split, 1)
+        work = c.per_output + c.per_store / g.store.vector + c.per_conflict / self.phases.p_staging
+        work = work + sum(EPILOGUES[name].instructions for name in problem.epilogue)
+        work = work + c.per_rolled_store / (g.unroll * g.store.vector)
+        written = outputs * problem.out_dtype.size * np.maximum(SECTOR / g.store.row_bytes, 1) / c.store_bytes
+        return self.blend(outputs * work / (np.minimum(g.math_warps, SCHEDULERS) * WARP), written)
+
+    def reduction(self) -> Column:
+        g, c = self.g, self.c
+        sums = 4 * g.tile[0] * g.tile[1] / c.reduce_bytes
+        split = c.reduce + sums * np.ceil(g.tiles * g.split / self.sms)
+        streamed = c.stream + sums * (1 + np.ceil(g.blocks / g.tiles))
+        return np.where(g.stream_k, streamed, np.where(g.split > 1, split, 0))
+
+    def device_memory(self) -> Column:
+        """Each wave reads the rows of A and B that it covers, unless L2 still holds them."""
+        g, task, (m, n) = self.g, self.plan.task, self.plan.dag.shape
+        hardware, line = task.hardware, self.plan.dag.depth * self.size
+        wave = np.minimum(self.together * self.sms / g.split, g.tiles)
+        down = np.maximum(g.raster * g.loads[1].sharers, wave / np.ceil(n / g.tile[1]))
+        down = np.minimum(down, np.ceil(m / g.tile[0]))
+        rows, columns = np.minimum(down * g.tile[0], m), np.minimum(wave / down * g.tile[1], n)
+        again = np.maximum((rows + columns) * g.tiles / wave - (m + n), 0) * line
+        missed = min(min(m, n) * line / (0.5 * hardware.l2_bytes), 1) ** 2
+        traffic = task.bytes * (1 if self.cold else 0.8) + again * missed * self.c.rereads
+        per_clock = hardware.bandwidth_gbs * 1e3 / hardware.clock_mhz * self.c.dram_share
+        clocks: Column = traffic / per_clock
+        return clocks

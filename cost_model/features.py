@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from heron_tune.schedules.plan import Plan
 from heron_tune.schedules.space import Points
 
-from .analytic import estimate_seconds
-from .batch import Column, evaluate_geometry
-from .phases import five_phases
+from heron_tune.cost_model.analytic import estimate_seconds
+from heron_tune.cost_model.batch import Column, evaluate_geometry
+from heron_tune.cost_model.phases import five_phases
 
 
 @dataclass(frozen=True)

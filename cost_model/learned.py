@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from heron_tune.schedules.plan import Plan
 from heron_tune.schedules.space import Points
 
-from .batch import Column
-from .device import device_for, trained_on
-from .features import features_of
+from heron_tune.cost_model.batch import Column
+from heron_tune.cost_model.device import device_for, trained_on
+from heron_tune.cost_model.features import features_of
 
 ROUNDS = 60
 PARAMETERS = {

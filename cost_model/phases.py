@@ -7,7 +7,7 @@ import numpy as np
 from heron_tune.schedules.hardware import REGISTER_FILE, WARP
 from heron_tune.schedules.plan import Plan
 
-from .batch import Batch, Column
+from heron_tune.cost_model.batch import Batch, Column
 
 WIDEST_ACCESS = 16  # bytes
 RESERVED_SHARED = 1024  # bytes that the driver keeps for each block, from sm_80 on
@@ -33,7 +33,7 @@ class Phases:
     p_store: Column
 
     def named(self) -> dict[str, Column]:
-        factors = {}
+        factors: dict[str, Column] = {}
         for name, value in vars(self).items():
             parts = vars(value) if isinstance(value, LoadPhase) else {"": value}
             factors |= {f"{name}.{part}".rstrip("."): column for part, column in parts.items()}
@@ -52,8 +52,10 @@ def five_phases(plan: Plan, g: Batch) -> Phases:
 
     padded = g.tiles * g.tile[0] * g.tile[1] * g.tile[2] * g.k_steps * g.split
     shares = g.tiles * g.split / hardware.sms
+    load_a, load_b = (_load_phase(load, g.threads, problem.in_dtype.size) for load in g.loads)
     return Phases(
-        *(_load_phase(load, g.threads, problem.in_dtype.size) for load in g.loads),
+        load_a=load_a,
+        load_b=load_b,
         blocks_per_sm=blocks_per_sm,
         p_occupancy=blocks_per_sm * warps / hardware.warps_per_sm,
         p_align=plan.task.flops / 2 / padded,

@@ -140,10 +140,7 @@ class CaseTuner:
 
     def _keep(self, candidate: Candidate, outcome: Outcome) -> None:
         space = plan_for(self._task, candidate.family).space.fingerprint
-        record = Record(
-            candidate, space, self._settings.cache, self._runner.source,
-            outcome.seconds, outcome.spread, outcome.failure, time.time(),
-        )  # fmt: skip
+        record = Record.of(candidate, outcome, space, self._settings.cache, self._runner.source)
         self._folder.append(record)
         self._records.append(record)
         self._search.observe(candidate, outcome.seconds)

@@ -15,6 +15,7 @@ class Load:
     vector: Term  # elements that one thread moves at a time
     swizzled: Term = 0
     sharers: Term = 1  # blocks that one multicast serves
+    evict_first: Term = 0
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,7 @@ def _workload(document: Any, changes: Mapping[str, Any], options: Mapping[str, A
     chosen = settings_from(changes, written)
     if "max_trials" in given:
         chosen = dataclasses.replace(chosen, max_trials=min(chosen.max_trials, written.max_trials))
-    listed = cases.read_cases(given.get("cases"), cases.problem_options(given) | options)
+    listed = cases.read_cases(given.get("cases"), {**cases.problem_options(given), **options})
     selected = listed[chosen.start_id : None if chosen.end_id is None else chosen.end_id + 1]
     if not selected:
         raise InputError(

@@ -4,15 +4,16 @@ import dataclasses
 import functools
 import json
 import math
+import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from heron_tune.schedules.dtypes import dtype_named
 from heron_tune.schedules.errors import InputError
 from heron_tune.schedules.hardware import Hardware
 from heron_tune.schedules.ops.base import Problem
 from heron_tune.schedules.task import Task, check_problem
-from heron_tune.trial import Candidate, Failure, Source
+from heron_tune.trial import Candidate, Failure, Outcome, Source
 
 FORMAT = 1
 
@@ -31,6 +32,10 @@ class Record:
     spread: float | None
     failure: Failure | None
     time: float
+
+    @classmethod
+    def of(cls, candidate: Candidate, outcome: Outcome, space: str, cache: str, source: Source) -> Self:
+        return cls(candidate, space, cache, source, outcome.seconds, outcome.spread, outcome.failure, time.time())
 
     def is_for(self, task: Task) -> bool:
         """The same problem on the same model of GPU, whatever its clocks were set to."""
@@ -127,9 +132,8 @@ def _names(names: tuple[str, ...]) -> tuple[str, ...]:
 @functools.lru_cache(maxsize=1024)
 def _task(problem_items: tuple[tuple[str, Any], ...], device: tuple[tuple[str, Any], ...]) -> Task:
     fields = dict(problem_items)
-    problem = Problem(
-        **fields | {key: dtype_named(fields[key]) for key in ("in_dtype", "out_dtype")}
-    )
+    fields |= {key: dtype_named(fields[key]) for key in ("in_dtype", "out_dtype")}
+    problem = Problem(**fields)
     check_problem(problem)
     hardware = Hardware(**dict(device))
     name, *limits = vars(hardware).values()

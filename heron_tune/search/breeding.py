@@ -1,20 +1,22 @@
 """Crossover and mutation on constraints, so that every child is valid.
 
 A child is any solution of: the space's constraints, and each key variable equal to one parent's
-value. Mutation drops one key. NumPy tries many guesses at once; CP-SAT takes those that all miss.
+value. Mutation drops one key. NumPy tries many guesses at once; CP-SAT steps in where they starve.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from heron_tune.schedules.space import Points, Variable
+from heron_tune.schedules.space import Points, Space, Variable
 
 from .ground import Ground
 
 GUESSES = 12  # for each child
 WANDER = 0.1  # chance that a knob which no key holds takes a new value, not a parent's
-SOLVER_SHARE = 0.02  # of the children, at most; CP-SAT takes milliseconds for each
+STARVED = 0.3  # NumPy has starved if it finds fewer of the children than this
+SOLVER_CALLS = 4  # at most; each takes as long as hundreds of guesses
 
 
 def breed(ground: Ground, mothers: Points, fathers: Points, keys: Sequence[Variable]) -> Points:
@@ -34,16 +36,25 @@ def breed(ground: Ground, mothers: Points, fathers: Points, keys: Sequence[Varia
 
     values = space.evaluate(guesses.reshape(-1, width))
     of_mothers, of_fathers = space.evaluate(mothers), space.evaluate(fathers)
-    solves = values.satisfy(space.constraints).reshape(shape[:2])
+    solves: Any = values.satisfy(space.constraints).reshape(shape[:2])
     for index, key in enumerate(keys):
         value = values[key].reshape(shape[:2])
         solves &= (value == of_mothers[key]) | (value == of_fathers[key]) | (dropped == index)
 
     solved = solves.any(axis=0)
     children = [guesses[solves.argmax(axis=0), np.arange(count)][solved]]
-    for child in np.flatnonzero(~solved)[: int(count * SOLVER_SHARE)]:
+    for child in np.flatnonzero(~solved)[: SOLVER_CALLS * bool(solved.mean() < STARVED)]:
         kept = [key for index, key in enumerate(keys) if index != dropped[child]]
         pins = {key.name: {of_mothers[key][child], of_fathers[key][child]} for key in kept}
         if point := ground.solver.solve(pins, hint=tuple(guesses[0, child])):
             children.append(ground.array([point]))
     return np.concatenate(children)
+
+
+def neighbours(space: Space, points: Points) -> Points:
+    """The valid points that differ from one of `points` in at most one knob."""
+    columns = [index for index, knob in enumerate(space.knobs) for _ in knob.values]
+    moved = np.repeat(points[:, None], len(columns), axis=1)
+    moved[:, range(len(columns)), columns] = [x for knob in space.knobs for x in knob.values]
+    moved = moved.reshape(-1, len(space.knobs))
+    return moved[space.valid(moved)]

@@ -1,6 +1,8 @@
 """CGA: a genetic algorithm whose crossover and mutation act on constraints, guided by the model."""
 
+import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,7 +10,7 @@ from numpy.typing import NDArray
 from heron_tune.cost_model.batch import Column
 from heron_tune.schedules.space import Point, Points, Variable
 
-from .breeding import breed
+from .breeding import breed, neighbours
 from .ground import Ground, as_points
 
 POPULATION = 200
@@ -17,8 +19,13 @@ KEY_SHARE = 0.2
 GREEDY_SHARE = 0.6
 ELITE = 24  # measured points that join the population
 IMMIGRANTS = 1_500  # fresh samples that compete for a place in it
-FIRST_IMMIGRANTS = 20_000
+FIRST_IMMIGRANTS = 60_000
+FULL_BATCH = 16
+OUTLINES = 150  # the best of each are kept, beside the population
 PRESSURE = 8  # a parent's odds are its predicted speed to this power
+LEADERS = 2  # measured points whose neighbours are tried
+POLISHED = 6  # outlines, in each generation
+NOISE = 0.03
 PROMISING = 1.25  # times the best prediction
 # Variants of one outline differ in minor knobs. Left alone, they would fill a population or a batch.
 PER_OUTLINE, PER_OUTLINE_IN_BATCH = 6, 3
@@ -26,27 +33,28 @@ PER_OUTLINE, PER_OUTLINE_IN_BATCH = 6, 3
 
 @dataclass(frozen=True)
 class Ranked:
-    """Distinct points, fastest first as the model predicts."""
+    """Points and what the model predicts of them."""
 
     points: Points
     seconds: Column
     outline: NDArray[np.int64]
 
-    def __getitem__(self, chosen: NDArray[np.bool_] | slice) -> "Ranked":
+    def __getitem__(self, chosen: NDArray[Any] | slice) -> "Ranked":
         return Ranked(self.points[chosen], self.seconds[chosen], self.outline[chosen])
 
     def merged(self, other: "Ranked") -> "Ranked":
-        points, seconds, outline = (
-            np.concatenate(pair)
-            for pair in zip(vars(self).values(), vars(other).values(), strict=True)
-        )
-        rows = np.ascontiguousarray(points).view(np.dtype((np.void, 8 * points.shape[1])))
-        first = np.sort(np.unique(rows, return_index=True)[1])
-        order = first[np.argsort(seconds[first], kind="stable")]
-        return Ranked(points[order], seconds[order], outline[order])
+        """The distinct points of both, fastest first."""
+        parts = zip(vars(self).values(), vars(other).values(), strict=True)
+        both = Ranked(*map(np.concatenate, parts))
+        weights = np.random.default_rng(0).integers(2**62, size=both.points.shape[1])
+        _, first = np.unique(both.points @ weights, return_index=True)  # by a hash of each row
+        return both[first].sorted()
+
+    def sorted(self) -> "Ranked":
+        return self[np.argsort(self.seconds, kind="stable")]
 
     def varied(self, most: int) -> "Ranked":
-        """Only the `most` fastest points of each outline."""
+        """Only the first `most` points of each outline."""
         order = np.argsort(self.outline, kind="stable")
         grouped = self.outline[order]
         place = np.empty(len(order), np.int64)
@@ -59,26 +67,31 @@ class ConstraintGA:
 
     def __init__(self, ground: Ground) -> None:
         self._ground = ground
-        self._population = ground.array([])
+        self._pool = ground.array([])  # kept from one round to the next
 
     def propose(self, count: int) -> list[Point]:
-        ground = self._ground
+        ground, first = self._ground, not len(self._pool)
         elite = ground.best(ELITE)
-        immigrants = ground.sampler.sample(
-            ground.rng, IMMIGRANTS if len(self._population) else FIRST_IMMIGRANTS
-        )
-        pool = self._predict(np.concatenate([self._population, elite])).merged(
-            self._predict(immigrants)
-        )
+        # A family that gets only a few trials gets only a short search.
+        effort = min(count / FULL_BATCH, 1)
+        fresh = int(effort * FIRST_IMMIGRANTS) if first else IMMIGRANTS
+        immigrants = self._predict(ground.sampler.sample(ground.rng, fresh))
+        pool = immigrants.sorted().varied(2).merged(self._predict(np.concatenate([self._pool, elite])))
         if not len(pool.points):
             return ground.fresh(count)
-        pool = pool.varied(PER_OUTLINE)[: 10 * POPULATION]
-        for _ in range(GENERATIONS):
+        for _ in range(max(round(effort * GENERATIONS), 2)):
             population = pool.varied(PER_OUTLINE)[:POPULATION]
             mothers, fathers = self._roulette(population), self._roulette(population)
             mothers[: len(elite)] = elite  # a measurement outweighs what the model makes of it
-            pool = pool.merged(self._predict(breed(ground, mothers, fathers, self._keys())))
-        self._population = pool.varied(PER_OUTLINE)[:POPULATION].points
+            children = breed(ground, mothers, fathers, self._keys())
+            # Steps of one knob polish the minor knobs, which crossover is slow to do. Unpolished,
+            # a good outline can look worse than a polished poor one.
+            leaders = pool.varied(1).points[:OUTLINES]
+            rough = ground.rng.permutation(leaders[POLISHED:])[: OUTLINES if first else POLISHED]
+            polished = neighbours(ground.space, np.concatenate([leaders[:POLISHED], rough]))
+            pool = pool.merged(self._predict(np.concatenate([children, polished])))
+            pool = pool.varied(4 * PER_OUTLINE)
+        self._pool = np.concatenate([population.points, pool.varied(1).points[:OUTLINES]])
         return self._choose(pool, count)
 
     def _predict(self, points: Points) -> Ranked:
@@ -101,25 +114,27 @@ class ConstraintGA:
         return [variables[index] for index in chosen]
 
     def _choose(self, pool: Ranked, count: int) -> list[Point]:
-        """The best predicted points; then the best of outlines never tried, where the model guesses."""
+        """Mostly the best predicted points. The rest go where the model knows least."""
         ground = self._ground
-        pool = pool[np.array([point not in ground.taken for point in as_points(pool.points)])]
-        greedy = pool.varied(PER_OUTLINE_IN_BATCH if ground.seconds else 1)[
-            : round(GREEDY_SHARE * count)
-        ]
-        known = np.concatenate(
-            [self._predict(ground.array(list(ground.taken))).outline, greedy.outline]
-        )
-        novel = pool[~np.isin(pool.outline, known)].varied(1)
-        # Once the promising outlines are used up, variants of the good ones pay better.
-        others = novel[novel.seconds < PROMISING * pool.seconds.min(initial=np.inf)]
-        rest = pool.varied(4 * PER_OUTLINE)[: 4 * count].points
-        ranked = [
-            *as_points(greedy.points),
-            *as_points(others.points),
-            *as_points(ground.rng.permutation(rest)),
-        ]
-        chosen = list(dict.fromkeys(ranked))[:count]
+        pool = self._untried(pool)
+        greedy = pool.varied(PER_OUTLINE_IN_BATCH if ground.seconds else 1)
+        greedy = greedy[: round(GREEDY_SHARE * count)]
+        bar = PROMISING * pool.seconds.min(initial=np.inf)
+
+        tried = self._predict(ground.array(list(ground.taken)))
+        novel = pool[~np.isin(pool.outline, np.concatenate([tried.outline, greedy.outline]))]
+        novel = novel[novel.seconds < bar].varied(1)
+        mutants = self._untried(self._predict(neighbours(ground.space, ground.best(LEADERS))))
+        # Noise in the order gives a turn to changes that the model thinks make no difference.
+        order = np.argsort(mutants.seconds * ground.rng.lognormal(0, NOISE, len(mutants.seconds)))
+        explorers = itertools.zip_longest(as_points(mutants.points[order]), as_points(novel.points))
+
+        ranked = [*as_points(greedy.points), *(x for pair in explorers for x in pair if x)]
+        chosen = list(dict.fromkeys([*ranked, *as_points(pool.points[:count])]))
         if len(chosen) < count:
-            chosen = list(dict.fromkeys([*chosen, *ground.fresh(count)]))[:count]
-        return chosen
+            chosen = list(dict.fromkeys([*chosen, *ground.fresh(count)]))
+        return chosen[:count]
+
+    def _untried(self, ranked: Ranked) -> Ranked:
+        taken = self._ground.taken
+        return ranked[np.array([point not in taken for point in as_points(ranked.points)], bool)]

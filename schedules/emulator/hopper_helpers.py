@@ -11,7 +11,7 @@ from ..hardware import WARP
 from ..kernel import TensorMap
 from .memory import Fault, Memory, Pointer
 from .state import HELPERS, LANES, Block, Wait, Warp, helper, lane_helper
-from .warp_helpers import multiply, to_lanes
+from .warp_helpers import multiply, sync_block, to_lanes
 
 # These order or steer the hardware in ways that one thread of control has no need of.
 for _name in (
@@ -68,6 +68,16 @@ def ring_slot(_: Warp, stages: int, step: int) -> int:
 @helper
 def ring_lap(_: Warp, stages: int, step: int) -> int:
     return step // stages % 2
+
+
+@helper
+def announce_barriers(warp: Warp, _threads: int) -> None:
+    warp.syncs += 1
+
+
+@helper
+def await_barriers(warp: Warp, _threads: int) -> Wait:
+    return sync_block(warp)
 
 
 @helper

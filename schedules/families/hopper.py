@@ -1,7 +1,7 @@
 """The hopper family: its stages, and the roles that the warps of a block take."""
 
 from ..geometry import Geometry
-from ..lowering.ir import helper
+from ..lowering.ir import IRExpr, helper
 from ..lowering.program import Program, cuda_source
 from ..plan import Bound, Plan, Step
 from ..rules.common import limit_shared
@@ -20,6 +20,7 @@ from ..rules.hopper.tiling import (
     form_cluster,
     tile_output,
 )
+from ..space import where
 
 
 def declare(plan: Plan) -> None:
@@ -44,18 +45,10 @@ def declare(plan: Plan) -> None:
         "dependent_launch", (0, 1) if allowed else (0,), "set up while the previous kernel ends"
     )
 
-    def set_up(at: Bound) -> None:
-        w, producer = at[grid.writer], at[tiling.consumers] * GROUP_WARPS
-        # Shared memory is handed out in this order, which is that of falling alignment.
-        maps = [at[a.tiles].tensor_map, at[b.tiles].tensor_map]
-        maps += [staging.tensor_map] if (staging := at[output.results].staging) else []
-        with w.when(w.thread == producer * 32):
-            for tensor_map in maps:
-                w.call("prefetch_map", tensor_map)
-        for step in (partial.inbox, partial.delivered, ring.barriers, loop.turns):
-            at[step]
-        w.call("publish_barriers")
-        w.call("sync_block")
+    def meet(at: Bound, barrier: str) -> None:
+        """No warp touches a barrier, here or in a peer, before it has been set up."""
+        w = at[grid.writer]
+        w.call(f"{barrier}<{at[tiling.threads]}>")
         if at[cluster.size] > 1:
             w.call("arrive_cluster")
         if at[cluster.sharing] > 1:  # split-K puts this off until it has sums to send
@@ -63,26 +56,46 @@ def declare(plan: Plan) -> None:
         if at[dependent]:
             w.call("follow_previous_kernel")
 
+    def producer(at: Bound, leads: IRExpr, tensor_maps: list[IRExpr]) -> None:
+        """It sets the barriers up itself, so that its first loads wait for no other warp."""
+        w = at[grid.writer]
+        with w.when(leads):
+            with w.when(w.lane < 1):
+                for tensor_map in tensor_maps:
+                    w.call("prefetch_map", tensor_map)
+            for barriers in (partial.delivered, ring.barriers, loop.turns):
+                at[barriers]
+            w.call("publish_barriers")
+        meet(at, "announce_barriers")
+        if at[tiling.regrow]:
+            w.call(f"shrink_registers<{PRODUCER_REGISTERS}>")
+        with w.when(leads), w.when(helper("elect_one", returns="bool")):
+            at[loop.produce]
+
+    def consumer(at: Bound) -> None:
+        w = at[grid.writer]
+        meet(at, "await_barriers")
+        if at[tiling.regrow]:
+            w.call(f"grow_registers<{GROWN_REGISTERS[at[tiling.consumers] - 1]}>")
+        multiply, finish = at[loop.multiply], at[partial.finish]
+        share = (w.warp // GROUP_WARPS, 2) if at[tiling.ping_pong] else (0, 1)
+        with at[grid.walk].each(*share) as work:
+            sums = multiply(work)
+            with w.when(at[tiling.x_rows] >= BAND or w.warp < at[tiling.storing_warps]):
+                finish(work, sums)
+        at[output.results].wait_for_stores()
+
     @Step
     def program(at: Bound) -> Program:
-        set_up(at)
-        w, consumers = at[grid.writer], at[tiling.consumers]
-        with w.when(w.warp >= consumers * GROUP_WARPS):
-            if at[tiling.regrow]:
-                w.call(f"shrink_registers<{PRODUCER_REGISTERS}>")
-            with (
-                w.when(w.warp == consumers * GROUP_WARPS),
-                w.when(helper("elect_one", returns="bool")),
-            ):
-                at[loop.produce]
+        w, first_producer = at[grid.writer], at[tiling.consumers] * GROUP_WARPS
+        # Shared memory is handed out in order of falling alignment: X, Y, staging, inbox, barriers.
+        tensor_maps = [at[x.tiles].tensor_map for x in tiling.xy(at, (a, b))]
+        tensor_maps += [staging.tensor_map] if (staging := at[output.results].staging) else []
+        at[partial.inbox]
+        with w.when(w.warp >= first_producer):
+            producer(at, w.warp == first_producer, tensor_maps)
         with w.otherwise():
-            if at[tiling.regrow]:
-                w.call(f"grow_registers<{GROWN_REGISTERS[consumers - 1]}>")
-            multiply, finish = at[loop.multiply], at[partial.finish]
-            share = (w.warp // GROUP_WARPS, 2) if at[tiling.ping_pong] else (0, 1)
-            with at[grid.walk].each(*share) as work:
-                finish(work, multiply(work))
-            at[output.results].wait_for_stores()
+            consumer(at)
         helpers = cuda_source("hopper") + at[loop.source]
         return w.finish(
             helpers, at[cluster.size], bool(at[dependent]), whole_sm=bool(at[tiling.regrow])
@@ -91,7 +104,7 @@ def declare(plan: Plan) -> None:
     plan.program = program
     plan.geometry = Geometry(
         tile=(*tiling.tile, tiling.tile_k),
-        warp_tile=(BAND, tiling.wgmma_n),
+        warp_tile=(where(tiling.swap, tiling.wgmma_n, BAND), where(tiling.swap, BAND, tiling.wgmma_n)),
         tiles=grid.tiles,
         k_steps=grid.k_steps,
         blocks=grid.blocks,

@@ -77,6 +77,7 @@ class Fragments:
 def _register(f: Fragments, role: Role) -> str:
     unit = _Mma(f) if f.instruction.unit == "mma" else _Wmma(f)
     loops = _Loops(f)
+    bodies: list[Callable[..., None]]
     if role == "fill":
         tiles, bodies = [f.sums()], [x.fill for x in (loops, unit)]
     elif role == "multiply":

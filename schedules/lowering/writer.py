@@ -100,6 +100,9 @@ class KernelWriter:
 
     @contextlib.contextmanager
     def when(self, condition: Any) -> Iterator[None]:
+        if condition is True:
+            yield
+            return
         with self._scope() as body:
             yield
         self._add(tirx.IfThenElse(tvm.runtime.convert(condition), ir.sequence(body), None))
@@ -133,7 +136,8 @@ class KernelWriter:
 
     @contextlib.contextmanager
     def _scope(self) -> Iterator[list[ir.Stmt]]:
-        self._scopes.append(body := [])
+        body: list[ir.Stmt] = []
+        self._scopes.append(body)
         yield body
         self._scopes.pop()
 

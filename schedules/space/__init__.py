@@ -6,7 +6,7 @@ from .expr import (
     Knob,
     Term,
     Variable,
-    as_expr,
+   
     ceil_div,
     maximum,
     minimum,
@@ -29,7 +29,6 @@ __all__ = [
     "Term",
     "Values",
     "Variable",
-    "as_expr",
     "ceil_div",
     "maximum",
     "minimum",

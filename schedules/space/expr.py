@@ -34,6 +34,10 @@ def _corners(compute: Callable[[int, int], int]) -> Callable[[Bounds, Bounds], B
     return bounds
 
 
+def _round_up(a: Any, b: Any) -> Any:
+    return -(-a // b)
+
+
 def _truth(*_: Bounds) -> Bounds:
     return 0, 1
 
@@ -52,6 +56,7 @@ ADD = Operator("add", np.add, _corners(int.__add__), "{} + {}", 6, associative=T
 SUB = Operator("sub", np.subtract, _corners(int.__sub__), "{} - {}", 6)
 MUL = Operator("mul", np.multiply, _corners(int.__mul__), "{} * {}", 7)
 DIV = Operator("div", np.floor_divide, _corners(int.__floordiv__), "{} // {}", 7)
+CEIL_DIV = Operator("ceil_div", _round_up, _corners(_round_up), "ceil_div({}, {})", 0)
 MOD = Operator("mod", np.mod, lambda a, b: (0, min(a[1], b[1] - 1)), "{} % {}", 7)
 MIN = Operator("min", np.minimum, _corners(min), "min({}, {})", 0)
 MAX = Operator("max", np.maximum, _corners(max), "max({}, {})", 0)
@@ -181,7 +186,7 @@ class Operation(Expr):
         operands = [as_expr(term) for term in terms]
         bounds = [operand.bounds for operand in operands]
         # Invalid points are evaluated too, and CP-SAT rounds negative quotients unlike NumPy.
-        if operator in (DIV, MOD) and (bounds[0][0] < 0 or bounds[1][0] < 1):
+        if operator in (DIV, CEIL_DIV, MOD) and (bounds[0][0] < 0 or bounds[1][0] < 1):
             raise ValueError(f"cannot prove {operands[0]} >= 0 and {operands[1]} >= 1")
         truths = bounds if operator in (AND, OR, IMPLIES) else bounds[: operator is WHERE]
         if any(low < 0 or high > 1 for low, high in truths):
@@ -256,4 +261,4 @@ def pick(index: Expr, options: Sequence[Term]) -> Expr:
 
 
 def ceil_div(a: Term, b: Term) -> Expr:
-    return as_expr(a - 1 + b) // b
+    return Operation(CEIL_DIV, a, b)

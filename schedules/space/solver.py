@@ -152,6 +152,10 @@ def _define(model: cp_model.CpModel, result: cp_model.IntVar, operator: str, *ar
             model.add_multiplication_equality(result, args)
         case "div":
             model.add_division_equality(result, *args)
+        case "ceil_div":
+            raised = model.new_int_var(0, args[0].domain.max() + args[1].domain.max(), "")
+            model.add(raised == args[0] + args[1] - 1)
+            model.add_division_equality(result, raised, args[1])
         case "mod":
             model.add_modulo_equality(result, *args)
         case "min":

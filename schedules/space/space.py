@@ -39,16 +39,17 @@ class Values:
         self._known: dict[Expr, Any] = dict(zip(knobs, np.ascontiguousarray(points.T), strict=True))
 
     def __getitem__(self, term: Term) -> NDArray[np.int64]:
-        value = self._evaluate(term) if isinstance(term, Expr) else int(term)
-        return value if np.ndim(value) else np.full(self._count, value, np.int64)
+        value: Any = self._evaluate(term) if isinstance(term, Expr) else int(term)
+        return value if isinstance(value, np.ndarray) and value.ndim else np.full(self._count, value, np.int64)
 
     def _evaluate(self, expr: Expr) -> Any:
         if isinstance(expr, Constant):
             return expr.value
         if expr not in self._known:
             operands = [self._evaluate(operand) for operand in expr.operands]
-            is_operation = isinstance(expr, Operation)
-            self._known[expr] = expr.operator.compute(*operands) if is_operation else operands[0]
+            self._known[expr] = (
+                expr.operator.compute(*operands) if isinstance(expr, Operation) else operands[0]
+            )
         return self._known[expr]
 
     def satisfy(self, constraints: Sequence[Constraint]) -> NDArray[np.bool_]:

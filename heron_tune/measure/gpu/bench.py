@@ -20,10 +20,11 @@ from .timing import Graph, Stopwatch, Timing
 TRIAL_REPLAY, RACE_REPLAY = 300e-6, 1.5e-3  # seconds that one replay of a fast kernel should take
 RACE_SECONDS = 0.6  # long enough for the clock to settle under load
 WARM_UP_SECONDS = 0.1
+PAUSE_CLOCKS = 400_000
 LAUNCH_SECONDS = 2e-6
 MAX_CALLS = 256  # in one graph
 MAX_SETS, MAX_SETS_BYTES = 128, 4 * 2**30
-LOSER = 3  # times the best so far; such a kernel is timed once
+LOSER = 3  # times the best so far; such a kernel is timed only roughly
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ class Bench:
             tool(task, "sweep", self._zeros.address, self._zeros.size // 16), self.stream
         )
 
+        self._pause = tool(task, "pause", PAUSE_CLOCKS)
+
         room = min((free - reference_bytes(task)) // 2, MAX_SETS_BYTES) // set_bytes(task)
         self._most_calls = max(min(room, MAX_SETS), 1) if options.cold else MAX_CALLS
         self.tensors = TensorSets(
@@ -103,6 +106,7 @@ class Bench:
         return self.tensors.fault(self.stream)
 
     def time(self, replays: Sequence[Callable[[], None]], calls: int, rounds: int) -> list[Timing]:
+        self._pause(self.stream)  # the queue fills meanwhile, so no timing includes a wait for Python
         return self._stopwatch.time(
             replays, calls, rounds, self._sweep if self._options.cold else None
         )
@@ -120,7 +124,7 @@ class Bench:
         once = self.graph(loaded, 1)
         if fault := self.fault(once):
             return _wrong(fault)
-        (timing,) = self.time([once], 1, 1)
+        (timing,) = self.time([once], 1, 3)
         if timing.seconds < LOSER * self._best + 20 * LAUNCH_SECONDS:
             calls = self._calls(TRIAL_REPLAY)
             replay = self.graph(loaded, calls)

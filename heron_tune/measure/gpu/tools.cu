@@ -34,3 +34,8 @@ COMPARE(int32, int, int)
 extern "C" __global__ void sweep(uint4* zeros, u64 count) {
   EACH(i, count) if (zeros[i].x) zeros[i].y = 1;
 }
+
+extern "C" __global__ void pause(u64 clocks) {
+  if (blockIdx.x == 0 && threadIdx.x == 0)
+    for (u64 start = clock64(); clock64() - start < clocks;) {}
+}

@@ -38,7 +38,19 @@ HELPER void init_barrier(void* barrier, int arrivals) {
                :: "r"(shared_address(barrier)), "r"(arrivals) : "memory");
 }
 
-HELPER void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+HELPER void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  __syncwarp();
+}
+
+template <int THREADS> HELPER void announce_barriers() {
+  asm volatile("bar.arrive 0, %0;" :: "n"(THREADS) : "memory");
+}
+
+template <int THREADS> HELPER void await_barriers() {
+  asm volatile("bar.sync 0, %0;" :: "n"(THREADS) : "memory");
+}
+
 HELPER void arrive_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 HELPER void wait_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 

@@ -37,6 +37,7 @@ class Walk:
     """
 
     w: KernelWriter
+    shape: tuple[int, int]  # of the output
     counts: tuple[int, int]  # of cluster tiles along i and j
     extents: tuple[int, int]  # of a cluster, in blocks
     tile: tuple[int, int]
@@ -101,16 +102,25 @@ class Walk:
                 w.let("before", before),
             )
 
+    def overhangs(self, axis: int) -> bool:
+        """Whether tiles reach past the output. Where they can, edge tiles are pulled back inside.
+
+        TMA is slow to fill rows beyond a tensor. Two blocks then store the same bits to the overlap,
+        except with stream-K, where they would round differently.
+        """
+        return self._is_ragged(axis) and (self.streamed > 0 or self.shape[axis] < self.tile[axis])
+
+    def _is_ragged(self, axis: int) -> bool:
+        return self.shape[axis] % (self.tile[axis] * self.extents[axis]) != 0
+
     def _origin(self, tile: IRExpr) -> tuple[IRExpr, IRExpr]:
-        place = rasterized(tile, *self.counts, self.raster)
-        i, j = (
-            self.w.let(
-                f"{name}0",
-                (place[axis] * self.extents[axis] + self.coordinate(axis)) * self.tile[axis],
-            )
-            for axis, name in enumerate(AXES)
-        )
-        return i, j
+        starts = []
+        for axis, place in enumerate(rasterized(tile, *self.counts, self.raster)):
+            start = (place * self.extents[axis] + self.coordinate(axis)) * self.tile[axis]
+            if self._is_ragged(axis) and not self.overhangs(axis):
+                start = tirx.min(start, self.shape[axis] - self.tile[axis])
+            starts.append(self.w.let(f"{AXES[axis]}0", start))
+        return starts[0], starts[1]
 
 
 @dataclass(frozen=True)
@@ -160,7 +170,9 @@ def schedule_tiles(plan: Plan, tiling: Tiling, cluster: Cluster) -> Grid:
         "stream-K evens out a persistent grid",
     )
     partial.require(stream_k.implies(tiles * steps >= resident), "every share of stream-K has work")
-    clusters = where(persistent, resident, tiles)
+    # The fewest blocks that take no more waves: the other SMs would only contend for L2 and power.
+    enough = ceil_div(tiles, ceil_div(tiles, resident))
+    clusters = where(stream_k, resident, where(persistent, enough, tiles))
     blocks = output.derive("blocks", clusters * cluster.size)
 
     @Step
@@ -174,6 +186,7 @@ def schedule_tiles(plan: Plan, tiling: Tiling, cluster: Cluster) -> Grid:
         streamed = min(at[tiles], at[tiles] % count + count) if at[stream_k] else 0
         return Walk(
             w,
+            shape=plan.dag.shape,
             counts=(at[down], at[across]),
             extents=(at[cluster.extents[0]], at[cluster.extents[1]]),
             tile=(at[tiling.tile[0]], at[tiling.tile[1]]),

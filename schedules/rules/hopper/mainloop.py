@@ -10,11 +10,11 @@ from ...lowering.ir import Buffer, IRExpr
 from ...lowering.ptx import wgmma_source
 from ...lowering.writer import SharedArray
 from ...plan import Bound, Plan, Step
-from ...space import Expr
+from ...space import Expr, where
 from .grid import Grid, Work
 from .operands import TmaCopy
 from .ring import BARRIER, Ring
-from .tiling import BAND, GROUP_WARPS, Tiling
+from .tiling import BAND, GROUP_WARPS, PANEL_ROW, Tiling
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,11 @@ def main_loop(
 ) -> MainLoop:
     instruction = plan.instruction
     wide = instruction.accumulator.storage
+    y_bytes = where(tiling.swap, a.bytes, b.bytes)  # Y's slots follow X's
+    plan.stage(plan.accumulator_name).require(
+        tiling.x_rows * PANEL_ROW + y_bytes >= BAND * PANEL_ROW,
+        "what wgmma reads past a thin tile is within shared memory",
+    )
 
     @Step
     def turns(at: Bound) -> SharedArray | None:
@@ -39,8 +44,8 @@ def main_loop(
             return None
         w = at[grid.writer]
         barriers = w.shared(2, BARRIER)
-        with w.when(w.thread < 2):
-            w.call("init_barrier", barriers.at(w.thread), GROUP_WARPS)
+        with w.when(w.lane < 2):
+            w.call("init_barrier", barriers.at(w.lane), GROUP_WARPS)
         return barriers
 
     @Step
@@ -50,7 +55,7 @@ def main_loop(
         with walk.each() as work, w.loop("step", work.steps) as step:
             slot = barriers.wait_until_empty(work.steps_before + step)
             full = barriers.full.at(slot)
-            w.call("arrive_expecting", full, sum(tiles.slots.item_bytes for tiles in operands))
+            w.call("arrive_expecting", full, sum(tiles.arriving_bytes for tiles in operands))
             for tiles in operands:
                 tiles.fetch(slot, work, step, full)
         if barriers.sharing > 1:  # peers arrive on this block's barriers, so it must outlive them

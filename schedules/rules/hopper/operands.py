@@ -31,6 +31,7 @@ class Tiles:
     tile_k: int
     rows: int  # of a panel
     box_rows: int  # the part of them that this block fetches
+    sharers: int
     part: IRExpr
     peers: IRExpr  # mask of the blocks that receive it
     evict_first: int
@@ -39,13 +40,22 @@ class Tiles:
     def _panel_bytes(self) -> int:
         return self.rows * PANEL_ROW
 
+    @property
+    def _panels(self) -> int:
+        return self.slots.item_bytes // self._panel_bytes
+
+    @property
+    def arriving_bytes(self) -> int:
+        """That one step brings, from this block's loads and its sharers'."""
+        return self._panels * self.box_rows * self.sharers * PANEL_ROW
+
     def fetch(self, slot: IRExpr, work: Work, step: IRExpr, barrier: IRExpr) -> None:
         w, x = self.w, self.x
         row, column = x.stored(work.origin[x.axis], (work.first_step + step) * self.tile_k)
         skipped = self.part * self.box_rows
-        with w.unrolled("panel", self.slots.item_bytes // self._panel_bytes) as panel:
+        with w.unrolled("panel", self._panels) as panel:
             w.call(
-                f"load_box<{self.box_rows < self.rows:d}, {self.evict_first}>",
+                f"load_box<{self.sharers > 1:d}, {self.evict_first}>",
                 self.slots.at(slot, panel * self._panel_bytes + skipped * PANEL_ROW),
                 self.tensor_map,
                 row + skipped,
@@ -103,24 +113,17 @@ def stage_shared(
     def tiles(at: Bound) -> Tiles:
         w, walk = at[grid.writer], at[grid.walk]
         box = at[rows // sharers], PANEL_ROW // x.dtype.size
+        if at[sharers] == 1 and not x.transposed:
+            # TMA is slow to fill rows beyond a tensor, and their results are dropped anyway.
+            box = min(box[0], x.extents[0]), box[1]
         tensor_map = w.tensor_map(TensorMap(x.name, x.dtype, x.stored(*x.extents), box))
         # The blocks that share this operand differ only in their place along the other axis.
         part, stride = walk.coordinate(1 - x.axis), 1 if x.axis else walk.extents[0]
         pattern = sum(1 << sharer * stride for sharer in range(at[sharers]))
         peers = tirx.const(pattern) << (walk.rank - part * stride) if at[sharers] > 1 else 0
         slots = w.shared(at[ring.stages], at[elements] * x.dtype.size)
-        return Tiles(
-            w,
-            x,
-            slots,
-            tensor_map,
-            at[tiling.tile_k],
-            at[rows],
-            box[0],
-            part,
-            peers,
-            at[evict_first],
-        )
+        sizes = at[tiling.tile_k], at[rows], box[0], at[sharers]
+        return Tiles(w, x, slots, tensor_map, *sizes, part, peers, at[evict_first])
 
-    load = Load(elements, columns * x.dtype.size, PANEL_ROW, CHUNK // x.dtype.size, 1, sharers)
+    load = Load(elements, columns * x.dtype.size, PANEL_ROW, CHUNK // x.dtype.size, 1, sharers, evict_first)
     return TmaCopy(load, size, tiles)

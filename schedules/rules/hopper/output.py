@@ -14,9 +14,7 @@ from ...lowering.writer import KernelWriter, SharedArray
 from ...plan import Bound, Plan, Step
 from ...space import Expr, where
 from .grid import Grid, Work
-from .tiling import BAND, GROUP_WARPS, Cluster, Tiling
-
-FRAGMENT_ROWS, FRAGMENT_COLUMNS = 16, 8
+from .tiling import BAND, FRAGMENT_COLUMNS, FRAGMENT_ROWS, GROUP_WARPS, Cluster, Tiling
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ class Results:
                 for index, extent, ragged in zip((i, j), (rows, columns), self.ragged, strict=True)
                 if ragged
             ]
-            with w.when(tirx.all(True, *inside)):
+            with w.when(tirx.all(*inside) if inside else True):
                 values = w.registers("values", width, str(sums.dtype))
                 with w.unrolled("entry", width) as entry:
                     value = sums[first + part * width + entry]
@@ -195,11 +193,16 @@ def stage_output(plan: Plan, tiling: Tiling, cluster: Cluster, grid: Grid) -> Ou
             w.assign(used, 0, 0)
             buffers = w.shared(at[pieces], FRAGMENT_ROWS * at[row_bytes])
             staging = Staging(buffers, at[slots], at[row_bytes], tensor_map, used)
-        down, across = (dag.shape[x] % at[tiling.tile[x] * cluster.extents[x]] != 0 for x in (0, 1))
         return Results(
-            w, plan, bool(at[tiling.swap]), at[tiling.bands], at[tiling.y_rows] // FRAGMENT_COLUMNS,
-            at[tiling.tile_warps], (down, across), staging,
-        )  # fmt: skip
+            w,
+            plan,
+            swap=bool(at[tiling.swap]),
+            bands=at[tiling.bands],
+            across=at[tiling.y_rows] // FRAGMENT_COLUMNS,
+            tile_warps=at[tiling.tile_warps],
+            ragged=(at[grid.walk].overhangs(0), at[grid.walk].overhangs(1)),
+            staging=staging,
+        )
 
     vector = where(staged, CHUNK // dtype.size, where(tiling.swap, 1, 2 - dag.shape[1] % 2))
     store = Store(vector, where(staged, row_bytes, FRAGMENT_COLUMNS * dtype.size), by_tma=staged)

@@ -32,7 +32,7 @@ def stage_partial(
 ) -> Partial:
     stage, split = plan.stage(f"{plan.dag.name}.partial"), cluster.split
     wide = plan.instruction.accumulator.storage
-    fragments = tiling.tile_warps * tiling.fragments
+    fragments = tiling.storing_warps * tiling.fragments
     owned = ceil_div(fragments, split)  # the most that one block adds up
     size = stage.derive("bytes", where(split > 1, owned * split * FRAGMENT_BYTES + BARRIER, 0))
 
@@ -47,7 +47,7 @@ def stage_partial(
         w, slices = at[grid.writer], at[split]
         barrier = w.shared(1, BARRIER)
         mine = (at[fragments] + slices - 1 - at[grid.walk].coordinate(2)) // slices
-        with w.when(w.thread < 1):
+        with w.when(w.lane < 1):
             w.call("init_barrier", barrier.at(), 1)
             w.call("arrive_expecting", barrier.at(), mine * (slices * FRAGMENT_BYTES))
         return barrier
@@ -57,7 +57,7 @@ def stage_partial(
         w, walk, cells, barrier = at[grid.writer], at[grid.walk], at[inbox], at[delivered]
         assert cells and barrier
         slices, sharing, warps, per_warp = (
-            at[x] for x in (split, cluster.sharing, tiling.tile_warps, tiling.fragments)
+            at[x] for x in (split, cluster.sharing, tiling.storing_warps, tiling.fragments)
         )
         here, byte = walk.coordinate(2), w.lane * LANE_BYTES
         if sharing == 1:  # without multicast, this is the first time that a peer is touched
@@ -91,9 +91,9 @@ def stage_partial(
         They do so on their own first run, which waits for nothing, so no waits form a cycle.
         """
         w, walk, size = at[grid.writer], at[grid.walk], at[cluster.size]
-        blocks, warps, per_warp = at[grid.blocks], at[tiling.tile_warps], at[tiling.fragments]
+        blocks, warps, per_warp = at[grid.blocks], at[tiling.storing_warps], at[tiling.fragments]
         left = w.workspace("partial", (blocks, warps, per_warp, WARP, 4), wide)
-        flags, warp = w.workspace("flags", (blocks, warps), "int32"), w.warp % warps
+        flags, warp = w.workspace("flags", (blocks, warps), "int32"), w.warp % at[tiling.tile_warps]
         with w.when(work.first_step > 0):
             with w.unrolled("fragment", per_warp) as fragment:
                 w.call(

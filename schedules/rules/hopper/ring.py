@@ -32,7 +32,8 @@ class Barriers:
 
     def wait_until_empty(self, step: IRExpr) -> IRExpr:
         slot, lap = self._locate(step)
-        self.w.call("wait_barrier", self.empty.at(slot), lap ^ 1)  # the first lap passes at once
+        with self.w.when(step >= self.stages):  # on the first lap, all are
+            self.w.call("wait_barrier", self.empty.at(slot), lap ^ 1)
         return slot
 
     def wait_until_full(self, step: IRExpr) -> IRExpr:
@@ -67,9 +68,9 @@ def stage_ring(plan: Plan, tiling: Tiling, cluster: Cluster, grid: Grid) -> Ring
     def barriers(at: Bound) -> Barriers:
         w, sharing = at[grid.writer], at[cluster.sharing]
         full, empty = w.shared(at[stages], BARRIER), w.shared(at[stages], BARRIER)
-        with w.when(w.thread < at[stages]):
-            w.call("init_barrier", full.at(w.thread), 1)
-            w.call("init_barrier", empty.at(w.thread), at[tiling.tile_warps] * sharing)
+        with w.when(w.lane < at[stages]):
+            w.call("init_barrier", full.at(w.lane), 1)
+            w.call("init_barrier", empty.at(w.lane), at[tiling.tile_warps] * sharing)
         return Barriers(w, at[stages], full, empty, sharing, at[grid.walk].coordinate(2) * sharing)
 
     return Ring(stages, 2 * BARRIER * stages, barriers)

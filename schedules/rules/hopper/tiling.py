@@ -7,12 +7,13 @@ from ...errors import InputError
 from ...hardware import WARP
 from ...lowering.layout import CHUNK
 from ...plan import Bound, Plan
-from ...space import Expr, ceil_div, pick, where
+from ...space import Expr, ceil_div, minimum, pick, where
 from ..common import AXES, sizes_up_to
 
 T = TypeVar("T")
 
 BAND = 64  # rows of X in one wgmma
+FRAGMENT_ROWS, FRAGMENT_COLUMNS = 16, 8
 PANEL_ROW = 128  # bytes in one swizzled row of shared memory
 GROUP_WARPS = 4
 MAX_CLUSTER = 8  # the largest that every Hopper GPU can schedule
@@ -29,12 +30,14 @@ class Tiling:
     tile: tuple[Expr, Expr]
     tile_k: Expr
     swap: Expr
+    x_rows: Expr
     y_rows: Expr
     bands: Expr  # wgmmas stacked along X in one warpgroup
     wgmma_n: Expr
     consumers: Expr
     ping_pong: Expr
     tile_warps: Expr  # that share one tile
+    storing_warps: Expr  # those of them whose rows lie within it
     fragments: Expr  # 16x8 accumulator fragments for a warp
     registers: Expr
     regrow: Expr  # whether consumers need registers from the producer
@@ -90,11 +93,17 @@ def tile_output(plan: Plan) -> Tiling:
     groups = stage.derive("groups", where(ping_pong, 1, consumers))
     x_rows = stage.derive("x_rows", where(swap, columns, rows))
     y_rows = stage.derive("y_rows", where(swap, rows, columns))
-    bands = stage.derive("bands", x_rows // (BAND * groups))
-    stage.require(bands * BAND * groups == x_rows, "each consumer takes whole 64-row wgmmas")
+    bands = stage.derive("bands", ceil_div(x_rows, BAND * groups))
+    # A thin tile fetches only its own rows. wgmma reads on past them, and those sums are dropped.
+    thin = (x_rows < BAND) & (x_rows % FRAGMENT_ROWS == 0) & (consumers == 1)
+    stage.require(
+        thin | (bands * BAND * groups == x_rows), "each consumer takes whole 64-row wgmmas"
+    )
+    tile_warps = groups * GROUP_WARPS
+    storing_warps = stage.derive("storing_warps", minimum(tile_warps, ceil_div(x_rows, FRAGMENT_ROWS)))
 
     per_panel = PANEL_ROW // instruction.operand.size
-    panels = stage.knob("panels", (1, 2, 4), "128-byte steps of k in one stage")
+    panels = stage.knob("panels", (1, 2, 4, 8), "128-byte steps of k in one stage")
     tile_k = stage.derive("tile_k", panels * per_panel)
     stage.require(tile_k < 2 * max(plan.dag.depth, per_panel), "a k tile is not mostly padding")
 
@@ -109,6 +118,8 @@ def tile_output(plan: Plan) -> Tiling:
 
     registers = stage.derive("registers", sums + 24)  # addresses and counters
     stage.require(registers <= pick(consumers - 1, GROWN_REGISTERS), "the sums fit in registers")
+    # ptxas holds each single instruction to the launch's limit, whatever setmaxnreg will grant.
+    stage.require(wgmma_n // 2 + 26 <= pick(consumers - 1, LAUNCH_REGISTERS), "one wgmma fits in the launch's registers")
     roomy = registers + 32 <= pick(consumers - 1, LAUNCH_REGISTERS)  # room for an epilogue too
     regrow = stage.derive("regrow", where(roomy, 0, consumers > 1))
     # setmaxnreg works on whole warpgroups; without it one warp is enough for the producer.
@@ -117,9 +128,22 @@ def tile_output(plan: Plan) -> Tiling:
     )
     fragments = stage.derive("fragments", bands * ceil_div(y_rows, 8))
     return Tiling(
-        (rows, columns), tile_k, swap, y_rows, bands, wgmma_n, consumers, ping_pong,
-        groups * GROUP_WARPS, fragments, registers, regrow, threads,
-    )  # fmt: skip
+        tile=(rows, columns),
+        tile_k=tile_k,
+        swap=swap,
+        x_rows=x_rows,
+        y_rows=y_rows,
+        bands=bands,
+        wgmma_n=wgmma_n,
+        consumers=consumers,
+        ping_pong=ping_pong,
+        tile_warps=tile_warps,
+        storing_warps=storing_warps,
+        fragments=fragments,
+        registers=registers,
+        regrow=regrow,
+        threads=threads,
+    )
 
 
 def form_cluster(plan: Plan, tiling: Tiling) -> Cluster:
