@@ -110,7 +110,10 @@ def race(
             replay: Callable[[], None] = graph.replay
             return replay
 
-        replays: dict[str, Callable[[], None]] = {"heron_tune": ours, "torch": captured(_eager(task.problem))}
+        replays: dict[str, Callable[[], None]] = {
+            "heron_tune": ours,
+            "torch": captured(_eager(task.problem)),
+        }
         if listed := [
             captured(peer) for peer in cublaslt.heuristics(sets[0], task.problem.epilogue)
         ]:

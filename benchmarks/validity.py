@@ -63,7 +63,9 @@ def _measure(runner: Runner, batch: list[Candidate], out: Path) -> Iterator[Reco
     with contextlib.closing(CaseFolder(out, str(task.problem))) as folder:
         for candidate, future in zip(batch, runner.submit(batch), strict=True):
             space = plan_for(task, candidate.family).space.fingerprint
-            folder.append(record := Record.of(candidate, future.result(), space, "warm", runner.source))
+            folder.append(
+                record := Record.of(candidate, future.result(), space, "warm", runner.source)
+            )
             yield record
 
 
@@ -84,9 +86,16 @@ def main() -> int:
                 tried[record.candidate.family] += 1
                 correct[record.candidate.family] += not record.failure
                 if record.failure:
-                    print(record.candidate.task.problem, record.failure, record.candidate.config, flush=True)
+                    print(
+                        record.candidate.task.problem,
+                        record.failure,
+                        record.candidate.config,
+                        flush=True,
+                    )
     for family, count in tried.items():
-        print(f"{family}: {correct[family]} of {count} built and were correct on the {runner.hardware.name}")
+        print(
+            f"{family}: {correct[family]} of {count} built and were correct on the {runner.hardware.name}"
+        )
     return int(correct != tried)
 
 

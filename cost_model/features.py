@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from heron_tune.schedules.geometry import Geometry
 from heron_tune.schedules.plan import Plan
-from heron_tune.schedules.space import Points
+from heron_tune.schedules.space import Points, Term
 
 from heron_tune.cost_model.analytic import estimate_seconds
 from heron_tune.cost_model.batch import Column, evaluate_geometry
@@ -17,7 +18,13 @@ from heron_tune.cost_model.phases import five_phases
 class Features:
     matrix: NDArray[np.float32]  # a row for each point; the space's variables come first
     estimate: Column  # seconds, by the analytic model
-    outline: NDArray[np.int64]  # equal for points that cut the work up in the same way
+    outline: NDArray[np.int64]  # equal for points with the same `outline_of`
+
+
+def outline_of(g: Geometry) -> list[Term]:
+    """The choices that cut the work up. The other knobs are minor beside them."""
+    cluster = g.split, g.loads[0].sharers, g.loads[1].sharers
+    return [*g.tile[:2], *g.warp_tile, *cluster, g.ping_pong, g.stream_k]
 
 
 def features_of(plan: Plan, points: Points, cold: bool) -> Features:
@@ -32,14 +39,6 @@ def features_of(plan: Plan, points: Points, cold: bool) -> Features:
     ]
 
     outline = np.zeros(len(points), np.int64)
-    for part in (
-        *g.tile[:2],
-        *g.warp_tile,
-        g.split,
-        g.loads[0].sharers,
-        g.cluster,
-        g.ping_pong,
-        g.stream_k,
-    ):
-        outline = outline * 1009 + part.astype(np.int64)  # a hash; overflow does no harm
+    for part in outline_of(plan.geometry):
+        outline = outline * 1009 + values[part]  # a hash; overflow does no harm
     return Features(np.array(columns, np.float32).T, estimate, outline)

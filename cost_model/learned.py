@@ -10,11 +10,11 @@ import xgboost
 from numpy.typing import NDArray
 
 from heron_tune.schedules.plan import Plan
-from heron_tune.schedules.space import Points
+from heron_tune.schedules.space import Expr, Points
 
 from heron_tune.cost_model.batch import Column
 from heron_tune.cost_model.device import device_for, trained_on
-from heron_tune.cost_model.features import features_of
+from heron_tune.cost_model.features import features_of, outline_of
 
 ROUNDS = 60
 PARAMETERS = {
@@ -80,6 +80,11 @@ class CostModel:
             self._booster.inplace_predict(features.matrix) if self._booster and len(points) else 0
         )
         return Prediction(features.estimate * np.exp(errors), features.outline)
+
+    def minor_knobs(self) -> NDArray[np.bool_]:
+        """Which of the space's knobs leave a point's outline as it is."""
+        parts = [part for part in outline_of(self.plan.geometry) if isinstance(part, Expr)]
+        return np.array([all(x not in part.knobs for part in parts) for x in self.plan.space.knobs])
 
     def importance(self) -> Column:
         """The trees' total gain from each of the space's variables."""

@@ -16,6 +16,7 @@ class Load:
     swizzled: Term = 0
     sharers: Term = 1  # blocks that one multicast serves
     evict_first: Term = 0
+    bypass_l1: Term = 0
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ PREPARE_TIMEOUT = 3600.0  # the reference of a huge task takes minutes
 
 class GpuRunner:
     source: Source = "measured"
-    finalists = 8
+    finalists = 12
 
     def __init__(
         self, gpu: Gpu, options: BenchOptions, build_timeout: float, run_timeout: float

@@ -34,8 +34,19 @@ class Record:
     time: float
 
     @classmethod
-    def of(cls, candidate: Candidate, outcome: Outcome, space: str, cache: str, source: Source) -> Self:
-        return cls(candidate, space, cache, source, outcome.seconds, outcome.spread, outcome.failure, time.time())
+    def of(
+        cls, candidate: Candidate, outcome: Outcome, space: str, cache: str, source: Source
+    ) -> Self:
+        return cls(
+            candidate,
+            space,
+            cache,
+            source,
+            outcome.seconds,
+            outcome.spread,
+            outcome.failure,
+            time.time(),
+        )
 
     def is_for(self, task: Task) -> bool:
         """The same problem on the same model of GPU, whatever its clocks were set to."""

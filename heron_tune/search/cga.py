@@ -19,7 +19,7 @@ KEY_SHARE = 0.2
 GREEDY_SHARE = 0.6
 ELITE = 24  # measured points that join the population
 IMMIGRANTS = 1_500  # fresh samples that compete for a place in it
-FIRST_IMMIGRANTS = 60_000
+FIRST_IMMIGRANTS = 40_000
 FULL_BATCH = 16
 OUTLINES = 150  # the best of each are kept, beside the population
 PRESSURE = 8  # a parent's odds are its predicted speed to this power
@@ -76,23 +76,35 @@ class ConstraintGA:
         effort = min(count / FULL_BATCH, 1)
         fresh = int(effort * FIRST_IMMIGRANTS) if first else IMMIGRANTS
         immigrants = self._predict(ground.sampler.sample(ground.rng, fresh))
-        pool = immigrants.sorted().varied(2).merged(self._predict(np.concatenate([self._pool, elite])))
+        pool = (
+            immigrants.sorted().varied(2).merged(self._predict(np.concatenate([self._pool, elite])))
+        )
         if not len(pool.points):
             return ground.fresh(count)
-        for _ in range(max(round(effort * GENERATIONS), 2)):
+        for generation in range(max(round(effort * GENERATIONS), 2)):
             population = pool.varied(PER_OUTLINE)[:POPULATION]
             mothers, fathers = self._roulette(population), self._roulette(population)
             mothers[: len(elite)] = elite  # a measurement outweighs what the model makes of it
             children = breed(ground, mothers, fathers, self._keys())
-            # Steps of one knob polish the minor knobs, which crossover is slow to do. Unpolished,
-            # a good outline can look worse than a polished poor one.
-            leaders = pool.varied(1).points[:OUTLINES]
-            rough = ground.rng.permutation(leaders[POLISHED:])[: OUTLINES if first else POLISHED]
-            polished = neighbours(ground.space, np.concatenate([leaders[:POLISHED], rough]))
+            polished = self._polish(pool, OUTLINES // 2 if first else POLISHED, graft=generation % 2 == 1)
             pool = pool.merged(self._predict(np.concatenate([children, polished])))
             pool = pool.varied(4 * PER_OUTLINE)
         self._pool = np.concatenate([population.points, pool.varied(1).points[:OUTLINES]])
         return self._choose(pool, count)
+
+    def _polish(self, pool: Ranked, others: int, graft: bool) -> Points:
+        """Improve the minor knobs, which crossover is slow to do.
+
+        Unpolished, a good outline looks worse than a polished poor one. So the best of the leading
+        outlines and of some `others` take a step in each knob; `graft` first gives every outline
+        the leader's minor knobs.
+        """
+        space, bests = self._ground.space, pool.varied(1).points
+        if graft:
+            bests = np.where(self._ground.model.minor_knobs(), bests[0], bests)
+        rough = self._ground.rng.permutation(bests[POLISHED:OUTLINES])[:others]
+        steps = neighbours(space, np.concatenate([bests[:POLISHED], rough]))
+        return np.concatenate([steps, bests[space.valid(bests) & graft]])
 
     def _predict(self, points: Points) -> Ranked:
         prediction = self._ground.model.predict(points)

@@ -35,8 +35,18 @@ def copy_now(warp: Warp, size: int, target: Pointer, source: Pointer, inside: An
 
 
 @helper
-def copy_async(warp: Warp, size: int, target: Pointer, source: Pointer, inside: Any) -> None:
-    data, active = _fetch(warp, size, source, inside), warp.active
+def copy_async(
+    warp: Warp,
+    size: int,
+    _bypass: int,
+    base: Pointer,
+    offset: int,
+    source: Pointer,
+    skip: int,
+    inside: Any,
+) -> None:
+    target, active = base + offset, warp.active
+    data = _fetch(warp, size, source + skip, inside)
     target.write(np.full_like(data, POISON), size, active)  # it may land at any time from now on
     warp.copies.open.append(lambda: target.write(data, size, active))
 
@@ -52,8 +62,8 @@ def wait_copies(warp: Warp, pending: int) -> None:
 
 
 @helper
-def load_matrices(_: Warp, transposed: int, fragment: Pointer, row: Pointer) -> None:
-    matrices = row.read(np.uint16, 8).reshape(4, 8, 8)
+def load_matrices(_: Warp, transposed: int, fragment: Pointer, row: Pointer, offset: int) -> None:
+    matrices = (row + offset).read(np.uint16, 8).reshape(4, 8, 8)
     matrices = matrices.transpose(0, 2, 1) if transposed else matrices
     fragment.write(matrices.reshape(4, WARP, 2).transpose(1, 0, 2).reshape(WARP, 8), 8)
 

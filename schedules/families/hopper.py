@@ -104,7 +104,10 @@ def declare(plan: Plan) -> None:
     plan.program = program
     plan.geometry = Geometry(
         tile=(*tiling.tile, tiling.tile_k),
-        warp_tile=(where(tiling.swap, tiling.wgmma_n, BAND), where(tiling.swap, BAND, tiling.wgmma_n)),
+        warp_tile=(
+            where(tiling.swap, tiling.wgmma_n, BAND),
+            where(tiling.swap, BAND, tiling.wgmma_n),
+        ),
         tiles=grid.tiles,
         k_steps=grid.k_steps,
         blocks=grid.blocks,

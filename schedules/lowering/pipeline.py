@@ -15,7 +15,7 @@ from . import ir
 # Loop annotations, which the stage rules set.
 MAIN_LOOP = "heron.main_loop"  # k0; the value is the number of stages
 PREFETCH = "heron.prefetch"  # k1, when its fragments are to be loaded one iteration ahead
-COPY = "heron.copy"  # a copy from global to shared memory
+COPY = "heron.copy"  # a copy from global to shared memory; the value is 1 if it is to bypass L1
 SPILL = "heron.spill"  # fragments to shared memory; the value names the barrier that follows
 UNROLL = "heron.unroll"  # "pragma_unroll", held back because TVM would wrap the loop in it
 
@@ -132,9 +132,10 @@ def _copy(nest: ir.Stmt, live: ir.IRExpr, overlapped: bool) -> ir.Stmt:
 
     vectors = [x for x in ir.find(nest, tirx.For) if x.kind == tirx.ForKind.VECTORIZED]
     size = tvm.DataType(str(source.ty)).itemsize * (int(vectors[0].extent) if vectors else 1)
-    name = "copy_async" if overlapped and size >= SMALLEST_ASYNC_COPY else "copy_now"
+    is_async = overlapped and size >= SMALLEST_ASYNC_COPY
+    name = f"copy_async<{size}, {int(nest.annotations[COPY])}>" if is_async else f"copy_now<{size}>"
     target = store.buffer.ptr_to(list(store.indices))
-    call = ir.run(f"{name}<{size}>", target, tirx.address_of(source), tirx.all(inside, live))
+    call = ir.run(name, target, tirx.address_of(source), tirx.all(inside, live))
     nest = ir.rewrite(nest, tirx.BufferStore, lambda _: call)
     return ir.rewrite(nest, tirx.For, _first_lane)
 

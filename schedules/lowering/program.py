@@ -15,9 +15,15 @@ from tvm import tirx
 from ..kernel import Kernel, Launch, TensorMap
 from ..task import Task
 from . import ir
+from .addresses import split_addresses
 
 # TVM's header pulls in libcu++ for eight integer types, and that triples NVRTC's time.
 _LIBCUXX = re.compile(r"#ifdef __CUDACC_RTC__\n.*?#include <cuda\.h>\n#endif\n", re.DOTALL)
+_SPLIT_ADDRESSES = tirx.transform.prim_func_pass(
+    lambda function, *_: function.with_body(split_addresses(function.body)),
+    opt_level=0,
+    name="split_addresses",
+)
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,7 @@ def assemble(
         passes.BindTarget(_target(task)),
         passes.ConvertSSA(),
         passes.FlattenBuffer(),
+        _SPLIT_ADDRESSES,
         passes.VectorizeLoop(True),
         tvm.s_tir.transform.InferFragment(),
         passes.SplitHostDevice(),

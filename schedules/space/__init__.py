@@ -6,7 +6,6 @@ from .expr import (
     Knob,
     Term,
     Variable,
-   
     ceil_div,
     maximum,
     minimum,

@@ -18,7 +18,7 @@ from .tensors import TensorSets, reference_bytes, set_bytes, tool
 from .timing import Graph, Stopwatch, Timing
 
 TRIAL_REPLAY, RACE_REPLAY = 300e-6, 1.5e-3  # seconds that one replay of a fast kernel should take
-RACE_SECONDS = 0.6  # long enough for the clock to settle under load
+RACE_SECONDS = 0.8  # long enough for the clock to settle under load
 WARM_UP_SECONDS = 0.1
 PAUSE_CLOCKS = 400_000
 LAUNCH_SECONDS = 2e-6
@@ -106,7 +106,9 @@ class Bench:
         return self.tensors.fault(self.stream)
 
     def time(self, replays: Sequence[Callable[[], None]], calls: int, rounds: int) -> list[Timing]:
-        self._pause(self.stream)  # the queue fills meanwhile, so no timing includes a wait for Python
+        self._pause(
+            self.stream
+        )  # the queue fills meanwhile, so no timing includes a wait for Python
         return self._stopwatch.time(
             replays, calls, rounds, self._sweep if self._options.cold else None
         )

@@ -11,13 +11,27 @@ template <int BYTES> HELPER void copy_now(void* to, const void* from, bool insid
   *(T*)to = inside ? __ldg((const T*)from) : T{};
 }
 
-template <int BYTES> HELPER void copy_async(void* to, const void* from, bool inside) {
-  if (BYTES == 16)  // only the widest copy may bypass L1
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-                 :: "r"(shared_address(to)), "l"(from), "r"(inside ? 16 : 0));
-  else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
-                 :: "r"(shared_address(to)), "l"(from), "n"(BYTES), "r"(inside ? BYTES : 0));
+// Hides how a base address was worked out, so that offsets from it become immediates.
+HELPER uint32_t shared_base(const void* p) {
+  uint32_t address = shared_address(p);
+  asm("" : "+r"(address));
+  return address;
+}
+
+HELPER const char* global_base(const void* p) {
+  asm("" : "+l"(p));
+  return (const char*)p;
+}
+
+template <int BYTES, int BYPASS_L1>
+HELPER void copy_async(void* to, int to_offset, const void* from, int from_offset, bool inside) {
+#define COPY_ASYNC(cache)                                                                  \
+  asm volatile("cp.async." cache ".shared.global [%0], [%1], %2, %3;"                      \
+               :: "r"(shared_base(to) + to_offset), "l"(global_base(from) + from_offset),  \
+                  "n"(BYTES), "r"(inside ? BYTES : 0))
+  if constexpr (BYPASS_L1) COPY_ASYNC("cg");
+  else COPY_ASYNC("ca");
+#undef COPY_ASYNC
 }
 
 HELPER void commit_copies() { asm volatile("cp.async.commit_group;"); }
@@ -26,14 +40,14 @@ template <int PENDING> HELPER void wait_copies() {
   asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
 }
 
-template <int TRANSPOSED> HELPER void load_matrices(void* fragment, const void* row) {
-  uint32_t* r = (uint32_t*)fragment;
+template <int TRANSPOSED> HELPER void load_matrices(void* fragment, const void* row, int offset) {
+  uint32_t *r = (uint32_t*)fragment, address = shared_base(row) + offset;
   if (TRANSPOSED)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(row)));
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address));
   else
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(row)));
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address));
 }
 
 // Tensor cores ignore the last 13 bits of a float. Adding half of that range makes it a rounding.

@@ -125,5 +125,7 @@ def stage_shared(
         sizes = at[tiling.tile_k], at[rows], box[0], at[sharers]
         return Tiles(w, x, slots, tensor_map, *sizes, part, peers, at[evict_first])
 
-    load = Load(elements, columns * x.dtype.size, PANEL_ROW, CHUNK // x.dtype.size, 1, sharers, evict_first)
+    load = Load(
+        elements, columns * x.dtype.size, PANEL_ROW, CHUNK // x.dtype.size, 1, sharers, evict_first
+    )
     return TmaCopy(load, size, tiles)

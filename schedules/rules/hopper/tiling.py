@@ -100,7 +100,9 @@ def tile_output(plan: Plan) -> Tiling:
         thin | (bands * BAND * groups == x_rows), "each consumer takes whole 64-row wgmmas"
     )
     tile_warps = groups * GROUP_WARPS
-    storing_warps = stage.derive("storing_warps", minimum(tile_warps, ceil_div(x_rows, FRAGMENT_ROWS)))
+    storing_warps = stage.derive(
+        "storing_warps", minimum(tile_warps, ceil_div(x_rows, FRAGMENT_ROWS))
+    )
 
     per_panel = PANEL_ROW // instruction.operand.size
     panels = stage.knob("panels", (1, 2, 4, 8), "128-byte steps of k in one stage")
@@ -116,11 +118,14 @@ def tile_output(plan: Plan) -> Tiling:
         sums = sums + wgmma_n // 2
     stage.require(wgmma_n.among([n for _, n in instruction.shapes]), "the instruction has this n")
 
-    registers = stage.derive("registers", sums + 24)  # addresses and counters
+    registers = stage.derive("registers", sums + 28)  # addresses and counters
     stage.require(registers <= pick(consumers - 1, GROWN_REGISTERS), "the sums fit in registers")
     # ptxas holds each single instruction to the launch's limit, whatever setmaxnreg will grant.
-    stage.require(wgmma_n // 2 + 26 <= pick(consumers - 1, LAUNCH_REGISTERS), "one wgmma fits in the launch's registers")
-    roomy = registers + 32 <= pick(consumers - 1, LAUNCH_REGISTERS)  # room for an epilogue too
+    stage.require(
+        wgmma_n // 2 + 26 <= pick(consumers - 1, LAUNCH_REGISTERS),
+        "one wgmma fits in the launch's registers",
+    )
+    roomy = registers + 28 <= pick(consumers - 1, LAUNCH_REGISTERS)  # room for an epilogue too
     regrow = stage.derive("regrow", where(roomy, 0, consumers > 1))
     # setmaxnreg works on whole warpgroups; without it one warp is enough for the producer.
     threads = output.derive(
