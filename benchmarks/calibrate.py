@@ -48,17 +48,13 @@ def read_groups(paths: list[Path]) -> list[Group]:
             and record.seconds
             and (x := candidate_for(record.candidate.task, record))
         ):
-            rows[x.task, x.family, record.cache == "cold"].append(
-                (tuple(x.config.values()), record.seconds)
-            )
+            rows[x.task, x.family, record.cache == "cold"].append((tuple(x.config.values()), record.seconds))
     groups = []
     for (task, family, cold), pairs in rows.items():
         plan = plan_for(task, family)
         geometry = evaluate_geometry(plan, plan.space.evaluate([point for point, _ in pairs]))
         groups.append(
-            Group(
-                plan, cold, geometry, five_phases(plan, geometry), np.array([x for _, x in pairs])
-            )
+            Group(plan, cold, geometry, five_phases(plan, geometry), np.array([x for _, x in pairs]))
         )
     return groups
 
@@ -70,16 +66,13 @@ def fit(groups: list[Group], start: Costs) -> Costs:
         costs = Costs(*np.exp(logs))
         # Fast points count for most, and a task with many records no more than its root.
         parts = [
-            x.errors(costs) * (x.seconds.min() / x.seconds) ** 0.5 / len(x.seconds) ** 0.25
-            for x in groups
+            x.errors(costs) * (x.seconds.min() / x.seconds) ** 0.5 / len(x.seconds) ** 0.25 for x in groups
         ]
         return np.concatenate([*parts, STAY_NEAR * (logs - origin)])
 
     ceilings = [0 if field.name in SHARES else np.inf for field in dataclasses.fields(Costs)]
     bounds = origin - REACH, np.minimum(origin + REACH, ceilings)
-    found = least_squares(
-        residuals, origin, bounds=bounds, loss="soft_l1", f_scale=0.02, max_nfev=40
-    )
+    found = least_squares(residuals, origin, bounds=bounds, loss="soft_l1", f_scale=0.02, max_nfev=40)
     return Costs(*(float(f"{value:.3g}") for value in np.exp(found.x)))
 
 
@@ -94,9 +87,8 @@ def main() -> None:
         errors = np.abs(np.concatenate([group.errors(costs) for group in own]))
         large = [group for group in own if len(group.seconds) >= 30]
         ranks = [spearmanr(x.errors(costs) + np.log(x.seconds), x.seconds).statistic for x in large]
-        print(
-            f"    # {len(errors)} records: median error {np.median(errors):.0%}, median Spearman {np.median(ranks):.2f}"
-        )
+        quality = f"median error {np.median(errors):.0%}, median Spearman {np.median(ranks):.2f}"
+        print(f"    # {len(errors)} records: {quality}")
         print(f'    "{unit}": {costs},')
     print("}")
 

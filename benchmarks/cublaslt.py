@@ -29,9 +29,7 @@ class _Heuristic(ctypes.Structure):
 @functools.cache
 def _library() -> tuple[Any, Any]:
     torch.ones(8, 8, device="cuda") @ torch.ones(8, 8, device="cuda")  # PyTorch loads its own copy
-    return ctypes.CDLL("libcublasLt.so.13"), torch.empty(
-        WORKSPACE_BYTES, dtype=torch.uint8, device="cuda"
-    )
+    return ctypes.CDLL("libcublasLt.so.13"), torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
 
 
 def _call(name: str, *args: Any) -> None:
@@ -46,11 +44,7 @@ def _create(name: str, *args: Any) -> ctypes.c_void_p:
 
 def _set(kind: str, handle: ctypes.c_void_p, attribute: int, value: Any) -> None:
     _call(
-        f"{kind}SetAttribute",
-        handle,
-        attribute,
-        ctypes.byref(value),
-        ctypes.c_size_t(ctypes.sizeof(value)),
+        f"{kind}SetAttribute", handle, attribute, ctypes.byref(value), ctypes.c_size_t(ctypes.sizeof(value))
     )
 
 
@@ -80,9 +74,7 @@ def heuristics(
 
     def point_at_bias(tensors: Mapping[str, Any]) -> None:
         if "bias" in tensors:
-            _set(
-                "MatmulDesc", operation, _BIAS_POINTER, ctypes.c_void_p(tensors["bias"].data_ptr())
-            )
+            _set("MatmulDesc", operation, _BIAS_POINTER, ctypes.c_void_p(tensors["bias"].data_ptr()))
 
     def run(heuristic: _Heuristic, tensors: Mapping[str, Any]) -> None:
         point_at_bias(tensors)
@@ -109,8 +101,4 @@ def heuristics(
         found,
         ctypes.byref(count),
     )
-    return [
-        functools.partial(run, found[index])
-        for index in range(count.value)
-        if found[index].state == 0
-    ]
+    return [functools.partial(run, found[index]) for index in range(count.value) if found[index].state == 0]

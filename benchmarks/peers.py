@@ -35,24 +35,14 @@ Winners: TypeAlias = dict[tuple[str, Problem, str], Result]  # by suite, problem
 
 def tune_all(cache: str, arguments: argparse.Namespace) -> Winners:
     jobs = [
-        (name, x)
-        for name in arguments.suite
-        if cache in SUITES[name].tuned
-        for x in SUITES[name].problems
+        (name, x) for name in arguments.suite if cache in SUITES[name].tuned for x in SUITES[name].problems
     ]
     winners: Winners = {}
     if not jobs:
         return winners
-    with (
-        tempfile.TemporaryDirectory() as builds,
-        mock.patch.dict(os.environ, HERON_TUNE_CACHE=builds),
-    ):
+    with tempfile.TemporaryDirectory() as builds, mock.patch.dict(os.environ, HERON_TUNE_CACHE=builds):
         settings = Settings(
-            runner="gpu",
-            cache=cache,
-            max_trials=10**6,
-            time_budget=arguments.seconds,
-            seed=arguments.seed,
+            runner="gpu", cache=cache, max_trials=10**6, time_budget=arguments.seconds, seed=arguments.seed
         )
         with contextlib.closing(open_runner(settings)) as runner:
             for name, problem in jobs:
@@ -72,7 +62,7 @@ def tune_all(cache: str, arguments: argparse.Namespace) -> Winners:
 
 def race_all(winners: Winners, arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     hardware = find_gpu(0).hardware
-    for name, problem in ((name, x) for name in arguments.suite for x in SUITES[name].problems):
+    for name, problem in ((key, x) for key in arguments.suite for x in SUITES[key].problems):
         suite, task = SUITES[name], Task(problem, hardware)
         data = make_test_data(task)
         for cache in suite.tuned if arguments.quick else ("warm", "cold"):
@@ -100,9 +90,7 @@ def main() -> None:
     parser.add_argument("--suite", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--seconds", type=float, default=60, help="of tuning, for each shape")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument(
-        "--quick", action="store_true", help="no Triton, and only the cache modes tuned for"
-    )
+    parser.add_argument("--quick", action="store_true", help="no Triton, and only the cache modes tuned for")
     parser.add_argument("--out", type=Path, default=Path("out/peers"))
     arguments = parser.parse_args()
     (arguments.out / "logs").mkdir(parents=True, exist_ok=True)

@@ -10,12 +10,7 @@ from matplotlib.figure import Figure
 
 from .suites import SUITES
 
-CONTENDERS = {
-    "heron_tune": "heron-tune",
-    "torch": "PyTorch",
-    "cublaslt": "cuBLASLt",
-    "triton": "Triton",
-}
+CONTENDERS = {"heron_tune": "heron-tune", "torch": "PyTorch", "cublaslt": "cuBLASLt", "triton": "Triton"}
 COLOURS = {"warm": "#d9822b", "cold": "#2b6cb0"}
 
 
@@ -42,14 +37,10 @@ def table(report: dict[str, Any]) -> str:
             for row in group:
                 times = [f"{row['times'][x]['us']:.2f}" if x in row["times"] else "" for x in peers]
                 mode = cache + "\\*" * (row["tuned_for"] != cache)
-                lines.append(
-                    f"| {_label(row)} | {mode} | {' | '.join(times)} | {row['ratio']:.2f} |"
-                )
+                lines.append(f"| {_label(row)} | {mode} | {' | '.join(times)} | {row['ratio']:.2f} |")
             if len(group) > 3:
                 mean = statistics.geometric_mean(row["ratio"] for row in group)
-                lines.append(
-                    f"| **Geometric mean** | {cache} |{' |' * len(peers)} **{mean:.2f}** |"
-                )
+                lines.append(f"| **Geometric mean** | {cache} |{' |' * len(peers)} **{mean:.2f}** |")
         lines.append("")
     return "\n".join(lines)
 

@@ -72,9 +72,7 @@ def _views(task: Task, addresses: Mapping[str, int]) -> Tensors:
             "version": 3,
         }
         raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
-        views[tensor.name] = (
-            raw.view(getattr(torch, tensor.dtype.storage)).view(tensor.shape).detach()
-        )
+        views[tensor.name] = raw.view(getattr(torch, tensor.dtype.storage)).view(tensor.shape).detach()
     return views
 
 
@@ -110,19 +108,13 @@ def race(
             replay: Callable[[], None] = graph.replay
             return replay
 
-        replays: dict[str, Callable[[], None]] = {
-            "heron_tune": ours,
-            "torch": captured(_eager(task.problem)),
-        }
-        if listed := [
-            captured(peer) for peer in cublaslt.heuristics(sets[0], task.problem.epilogue)
-        ]:
+        replays: dict[str, Callable[[], None]] = {"heron_tune": ours, "torch": captured(_eager(task.problem))}
+        if listed := [captured(peer) for peer in cublaslt.heuristics(sets[0], task.problem.epilogue)]:
             heat = [timing.seconds for timing in bench.race(listed, 0.03 * len(listed))]
             replays["cublaslt"] = listed[heat.index(min(heat))]
         if with_triton:
             replays["triton"] = captured(_triton(task.problem))
         timings = bench.race(list(replays.values()), SECONDS_EACH * len(replays))
     return {
-        name: {"us": x.seconds * 1e6, "spread": x.spread}
-        for name, x in zip(replays, timings, strict=True)
+        name: {"us": x.seconds * 1e6, "spread": x.spread} for name, x in zip(replays, timings, strict=True)
     }

@@ -12,9 +12,7 @@ CUBLAS = ("torch", "cublaslt")
 class Suite:
     title: str
     problems: list[Problem]
-    tuned: tuple[str, ...] = (
-        "warm",
-    )  # cache modes; any other is raced with the first one's winner
+    tuned: tuple[str, ...] = ("warm",)  # cache modes; any other is raced with the first one's winner
     family: str = "auto"
     baselines: tuple[str, ...] = CUBLAS  # the ratio is to the fastest of these
     triton: bool = False
@@ -34,9 +32,7 @@ SUITES = {
         tuned=("warm", "cold"),
         triton=True,
     ),
-    "transformer": Suite(
-        "Transformer shapes", _gemms(*_BATCHES, (512, 768, 3072)), ("cold",), triton=True
-    ),
+    "transformer": Suite("Transformer shapes", _gemms(*_BATCHES, (512, 768, 3072)), ("cold",), triton=True),
     "fused": Suite(
         "GEMM + bias + GELU",  # cuBLASLt fuses only the tanh form
         [Problem("gemm", (2048, 1024, 4096), epilogue=("bias", "gelu_tanh"))],
@@ -52,7 +48,5 @@ SUITES = {
         baselines=("torch",),
     ),
     "mma": Suite("The mma family", _gemms((1024, 1024, 1024), _LARGE), family="mma"),
-    "wmma": Suite(
-        "The wmma family", _gemms((1024, 1024, 1024)), family="wmma", baselines=("torch",)
-    ),
+    "wmma": Suite("The wmma family", _gemms((1024, 1024, 1024)), family="wmma", baselines=("torch",)),
 }

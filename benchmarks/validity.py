@@ -13,12 +13,12 @@ from heron_tune import InputError
 from heron_tune.config import Settings
 from heron_tune.measure.runner import Runner
 from heron_tune.records import CaseFolder, Record
-from heron_tune.schedules.families import plan_for
-from heron_tune.schedules.space import Sampler
 from heron_tune.runners import open_runner
 from heron_tune.schedules.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, INT32, TFLOAT32
+from heron_tune.schedules.families import plan_for
 from heron_tune.schedules.hardware import Hardware
 from heron_tune.schedules.ops.base import Problem
+from heron_tune.schedules.space import Sampler
 from heron_tune.schedules.task import Task
 from heron_tune.trial import Candidate
 
@@ -63,9 +63,7 @@ def _measure(runner: Runner, batch: list[Candidate], out: Path) -> Iterator[Reco
     with contextlib.closing(CaseFolder(out, str(task.problem))) as folder:
         for candidate, future in zip(batch, runner.submit(batch), strict=True):
             space = plan_for(task, candidate.family).space.fingerprint
-            folder.append(
-                record := Record.of(candidate, future.result(), space, "warm", runner.source)
-            )
+            folder.append(record := Record.of(candidate, future.result(), space, "warm", runner.source))
             yield record
 
 
@@ -86,16 +84,9 @@ def main() -> int:
                 tried[record.candidate.family] += 1
                 correct[record.candidate.family] += not record.failure
                 if record.failure:
-                    print(
-                        record.candidate.task.problem,
-                        record.failure,
-                        record.candidate.config,
-                        flush=True,
-                    )
+                    print(record.candidate.task.problem, record.failure, record.candidate.config, flush=True)
     for family, count in tried.items():
-        print(
-            f"{family}: {correct[family]} of {count} built and were correct on the {runner.hardware.name}"
-        )
+        print(f"{family}: {correct[family]} of {count} built and were correct on the {runner.hardware.name}")
     return int(correct != tried)
 
 

@@ -31,9 +31,7 @@ def roofline_seconds(task: Task, cold: bool) -> float:
     return max(arithmetic, traffic / (hardware.bandwidth_gbs * 1e9))
 
 
-def estimate_seconds(
-    plan: Plan, g: Batch, phases: Phases, cold: bool, costs: Costs | None = None
-) -> Column:
+def estimate_seconds(plan: Plan, g: Batch, phases: Phases, cold: bool, costs: Costs | None = None) -> Column:
     clocks = _Model(plan, g, phases, cold, costs or COSTS[plan.instruction.unit]).total()
     return clocks / (plan.task.hardware.clock_mhz * 1e6)
 
@@ -86,9 +84,7 @@ class _Model:
     @functools.cached_property
     def sms(self) -> Column:
         count, cluster = self.plan.task.hardware.sms, self.g.cluster
-        return np.where(
-            cluster > 2, np.maximum(count * CLUSTERED_SMS // cluster, 1) * cluster, count
-        )
+        return np.where(cluster > 2, np.maximum(count * CLUSTERED_SMS // cluster, 1) * cluster, count)
 
     @functools.cached_property
     def together(self) -> Column:
@@ -119,51 +115,33 @@ class _Model:
             reads = reads + covered[0] * covered[1] * depth / g.warp_tile[1 - axis] / phase.p_banks
             # A copy that bypasses L1 writes whole lines, which a padded row straddles.
             straddles = load.bypass_l1 * (load.pitch_bytes != load.row_bytes)
-            detour = (
-                real if by_tma else 1 + c.straddle * straddles + c.through_l1 * (1 - load.bypass_l1)
-            )
-            writes = (
-                writes + tile_bytes * detour * np.maximum(LINE / load.row_bytes, 1) ** c.short_rows
-            )
+            detour = real if by_tma else 1 + c.straddle * straddles + c.through_l1 * (1 - load.bypass_l1)
+            writes = writes + tile_bytes * detour * np.maximum(LINE / load.row_bytes, 1) ** c.short_rows
             # L2 serves a line faster to the further blocks that want it at the same time.
             readers = np.minimum(np.ceil(self.plan.dag.shape[1 - axis] / g.tile[1 - axis]), 16)
             repeats = c.repeats * (readers - 1) / load.sharers**c.multicast
-            evicted = (
-                c.eviction * load.evict_first * ((readers > load.sharers) | (not self.misses_l2))
-            )
+            evicted = c.eviction * load.evict_first * ((readers > load.sharers) | (not self.misses_l2))
             fetched = fetched + tile_bytes * real * (1 + repeats + evicted * readers) / readers
             # An index is worked out once if the copy is unrolled, and on every sweep if not.
             rolled = 1 + c.rolled * (phase.sweeps > g.unroll)
-            copies = copies + (
-                depth / LINE if by_tma else refills * phase.sweeps * rolled * g.threads / WARP
-            )
+            copies = copies + (depth / LINE if by_tma else refills * phase.sweeps * rolled * g.threads / WARP)
             waits = (g.stages == 1) | (load.vector * self.size < 4)  # where cp.async cannot serve
             stalls = stalls + waits * refills * np.ceil(phase.sweeps / g.unroll) * self.latency
 
         share = c.math_share if hardware.capability >= 90 else 0.95
-        math = (
-            covered[0]
-            * covered[1]
-            * depth
-            / (hardware.flops_per_sm_clock * share * np.minimum(warps, 1))
-        )
+        math = covered[0] * covered[1] * depth / (hardware.flops_per_sm_clock * share * np.minimum(warps, 1))
         issue = copies * c.per_copy / (1 if by_tma else SCHEDULERS * np.minimum(warps, 1))
         # A warp does one thing at a time; only other warps, or prefetch, hide its loads.
-        exposed = c.exposed * (
-            reads / SHARED_BYTES_PER_CLOCK / (1 + c.prefetch * g.prefetch) + issue
-        )
+        exposed = c.exposed * (reads / SHARED_BYTES_PER_CLOCK / (1 + c.prefetch * g.prefetch) + issue)
         math = math + exposed / np.maximum(warps, 1)
         shared = (reads + writes * (not by_tma)) / SHARED_BYTES_PER_CLOCK
         filled = np.minimum(g.blocks / self.together / hardware.sms, 1)
         fetch = self.blend(writes / c.sm_bytes, fetched * filled / c.l2_bytes, power=c.memory_blend)
         throughput = self.blend(math, shared, fetch, issue)
 
-        in_flight = np.where(
-            g.stages >= g.k_steps * g.tiles / g.blocks, 99, np.maximum(g.stages - 1, 1)
-        )
+        in_flight = np.where(g.stages >= g.k_steps * g.tiles / g.blocks, 99, np.maximum(g.stages - 1, 1))
         alone = (
-            np.where(g.stages > 1, (c.refill + self.latency + throughput) / in_flight, throughput)
-            + stalls
+            np.where(g.stages > 1, (c.refill + self.latency + throughput) / in_flight, throughput) + stalls
         )
         serial = c.per_step + c.per_instruction * depth / SECTOR
         return self.blend(throughput * self.together + c.per_barrier, alone, serial)
@@ -171,19 +149,12 @@ class _Model:
     def epilogue(self) -> Column:
         g, c, problem = self.g, self.c, self.plan.task.problem
         outputs = (
-            np.minimum(g.tile[0], self.plan.dag.shape[0])
-            * g.tile[1]
-            / np.where(g.cluster > 1, g.split, 1)
+            np.minimum(g.tile[0], self.plan.dag.shape[0]) * g.tile[1] / np.where(g.cluster > 1, g.split, 1)
         )
         work = c.per_output + c.per_store / g.store.vector + c.per_conflict / self.phases.p_staging
         work = work + sum(EPILOGUES[name].instructions for name in problem.epilogue)
         work = work + c.per_rolled_store / (g.unroll * g.store.vector)
-        written = (
-            outputs
-            * problem.out_dtype.size
-            * np.maximum(SECTOR / g.store.row_bytes, 1)
-            / c.store_bytes
-        )
+        written = outputs * problem.out_dtype.size * np.maximum(SECTOR / g.store.row_bytes, 1) / c.store_bytes
         return self.blend(outputs * work / (np.minimum(g.math_warps, SCHEDULERS) * WARP), written)
 
     def reduction(self) -> Column:

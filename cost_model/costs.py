@@ -49,13 +49,7 @@ STARTING_POINTS = {
     "wmma": Costs(),
     "mma": Costs(),
     "wgmma": Costs(
-        math_share=0.9,
-        per_barrier=5,
-        per_copy=30,
-        exposed=0.02,
-        per_rolled_store=0.1,
-        reduce=600,
-        blend=16,
+        math_share=0.9, per_barrier=5, per_copy=30, exposed=0.02, per_rolled_store=0.1, reduce=600, blend=16
     ),
 }
 

@@ -40,7 +40,5 @@ def require_device(choice: str, ordinal: int) -> None:
 
 
 def device_for(choice: str, ordinal: int, rows: int) -> str:
-    on_gpu = choice == "cuda" or (
-        choice == "auto" and rows >= GPU_ROWS and not cuda_obstacle(ordinal)
-    )
+    on_gpu = choice == "cuda" or (choice == "auto" and rows >= GPU_ROWS and not cuda_obstacle(ordinal))
     return f"cuda:{ordinal}" if on_gpu else "cpu"

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from heron_tune.schedules.geometry import Geometry
-from heron_tune.schedules.plan import Plan
-from heron_tune.schedules.space import Points, Term
-
 from heron_tune.cost_model.analytic import estimate_seconds
 from heron_tune.cost_model.batch import Column, evaluate_geometry
 from heron_tune.cost_model.phases import five_phases
+from heron_tune.schedules.geometry import Geometry
+from heron_tune.schedules.plan import Plan
+from heron_tune.schedules.space import Points, Term
 
 
 @dataclass(frozen=True)
@@ -32,11 +31,7 @@ def features_of(plan: Plan, points: Points, cold: bool) -> Features:
     g = evaluate_geometry(plan, values)
     phases = five_phases(plan, g)
     estimate = estimate_seconds(plan, g, phases, cold)
-    columns = [
-        *(values[x] for x in plan.space.variables),
-        *phases.named().values(),
-        np.log(estimate),
-    ]
+    columns = [*(values[x] for x in plan.space.variables), *phases.named().values(), np.log(estimate)]
 
     outline = np.zeros(len(points), np.int64)
     for part in outline_of(plan.geometry):

@@ -9,12 +9,11 @@ import numpy as np
 import xgboost
 from numpy.typing import NDArray
 
-from heron_tune.schedules.plan import Plan
-from heron_tune.schedules.space import Expr, Points
-
 from heron_tune.cost_model.batch import Column
 from heron_tune.cost_model.device import device_for, trained_on
 from heron_tune.cost_model.features import features_of, outline_of
+from heron_tune.schedules.plan import Plan
+from heron_tune.schedules.space import Expr, Points
 
 ROUNDS = 60
 PARAMETERS = {
@@ -61,9 +60,7 @@ class CostModel:
         features = features_of(self.plan, points, self._cold)
         seconds = np.where(worked, seconds, 2 * seconds[worked].max())
         errors = np.log(seconds / features.estimate)
-        weights = np.maximum(
-            seconds.min() / seconds, 0.2
-        )  # the order of the fast ones matters most
+        weights = np.maximum(seconds.min() / seconds, 0.2)  # the order of the fast ones matters most
         data = xgboost.DMatrix(features.matrix, label=errors, weight=weights, nthread=1)
 
         training = self._training
@@ -76,9 +73,7 @@ class CostModel:
 
     def predict(self, points: Points) -> Prediction:
         features = features_of(self.plan, points, self._cold)
-        errors = (
-            self._booster.inplace_predict(features.matrix) if self._booster and len(points) else 0
-        )
+        errors = self._booster.inplace_predict(features.matrix) if self._booster and len(points) else 0
         return Prediction(features.estimate * np.exp(errors), features.outline)
 
     def minor_knobs(self) -> NDArray[np.bool_]:
@@ -89,6 +84,4 @@ class CostModel:
     def importance(self) -> Column:
         """The trees' total gain from each of the space's variables."""
         gains = self._booster.get_score(importance_type="total_gain") if self._booster else {}
-        return np.array(
-            [gains.get(f"f{index}", 0.0) for index in range(len(self.plan.space.variables))]
-        )
+        return np.array([gains.get(f"f{index}", 0.0) for index in range(len(self.plan.space.variables))])

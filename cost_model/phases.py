@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from heron_tune.cost_model.batch import Batch, Column
 from heron_tune.schedules.hardware import REGISTER_FILE, WARP
 from heron_tune.schedules.plan import Plan
-
-from heron_tune.cost_model.batch import Batch, Column
 
 WIDEST_ACCESS = 16  # bytes
 RESERVED_SHARED = 1024  # bytes that the driver keeps for each block, from sm_80 on
@@ -43,9 +42,7 @@ class Phases:
 def five_phases(plan: Plan, g: Batch) -> Phases:
     hardware, problem = plan.task.hardware, plan.task.problem
     warps = g.threads / WARP
-    by_shared = hardware.shared_per_sm // (
-        g.shared_bytes + RESERVED_SHARED * (hardware.capability >= 80)
-    )
+    by_shared = hardware.shared_per_sm // (g.shared_bytes + RESERVED_SHARED * (hardware.capability >= 80))
     by_registers = REGISTER_FILE // (np.ceil(g.registers / 8) * 8 * g.threads)
     limits = [by_shared, by_registers, hardware.warps_per_sm // warps]
     blocks_per_sm = np.clip(np.minimum.reduce(limits), 1, hardware.blocks_per_sm)

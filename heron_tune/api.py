@@ -42,9 +42,7 @@ def _spelt_out(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {"out_name" if key == "out" else key: value for key, value in settings.items()}
 
 
-def run_tuning(
-    config: Any, settings: Mapping[str, Any], observer: "Observer | None" = None
-) -> list[Result]:
+def run_tuning(config: Any, settings: Mapping[str, Any], observer: "Observer | None" = None) -> list[Result]:
     started = time.monotonic()
     from heron_tune.config import load_workload
 
@@ -69,6 +67,4 @@ def run_replay(
     from heron_tune.progress import Observer
     from heron_tune.replaying import replay_logs
 
-    return replay_logs(
-        Path(log), chosen, workload.cases if workload else None, observer or Observer()
-    )
+    return replay_logs(Path(log), chosen, workload.cases if workload else None, observer or Observer())

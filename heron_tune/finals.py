@@ -3,7 +3,6 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from heron_tune.cost_model.analytic import roofline_seconds
@@ -52,9 +51,7 @@ def run_finals(runner: Runner, task: Task, records: Sequence[Record]) -> tuple[C
         results = list(zip(heat, runner.confirm(heat), strict=True))
         for failure in (outcome.failure for _, outcome in results if outcome.failure):
             failures.append(failure)
-            logger.warning(
-                "A finalist failed and was left out: %s: %s", failure.cause, failure.message
-            )
+            logger.warning("A finalist failed and was left out: %s: %s", failure.cause, failure.message)
         if sound := [result for result in results if not result[1].failure]:
             return min(sound, key=lambda result: result[1].seconds or 0)
     raise no_kernel(task, failures)
@@ -63,9 +60,7 @@ def run_finals(runner: Runner, task: Task, records: Sequence[Record]) -> tuple[C
 def no_kernel(task: Task, failures: Sequence[Failure]) -> JobError:
     if not failures:
         return JobError(f"no schedule is valid for {task.problem} on the {task.hardware.name}")
-    counts = ", ".join(
-        f"{count} {cause}" for cause, count in Counter(x.cause for x in failures).items()
-    )
+    counts = ", ".join(f"{count} {cause}" for cause, count in Counter(x.cause for x in failures).items())
     return JobError(
         f"every kernel for {task.problem} failed ({counts}). The last said: {failures[-1].message}"
     )
@@ -75,13 +70,14 @@ def result_of(
     name: str,
     winner: Candidate,
     seconds: float,
+    trials: Sequence[Record],
+    /,
+    *,
     source: Source,
     cache: str,
-    records: Sequence[Record],
-    log: Path,
-    /,
     **run: Any,
 ) -> Result:
+    """`run` holds the Result's other fields, which say how the run went."""
     task, cold = winner.task, cache == "cold"
     return Result(
         name=name,
@@ -97,8 +93,7 @@ def result_of(
         roofline_share=roofline_seconds(task, cold) / seconds,
         family=winner.family,
         knobs=dict(winner.config),
-        trials=len(records),
-        failed=dict(Counter(str(x.failure.cause) for x in records if x.failure)),
-        records=log,
+        trials=len(trials),
+        failed=dict(Counter(str(x.failure.cause) for x in trials if x.failure)),
         **run,
     )

@@ -39,9 +39,7 @@ def replay_logs(
         held = "; ".join(str(problem) for problem in list(logged)[:5])
         raise InputError(f"{path} has no record of {cases[0].problem}; it holds {held}")
     for case in missing:
-        logger.warning(
-            "%s has no record of case %r (%s), so it is left out.", path, case.name, case.problem
-        )
+        logger.warning("%s has no record of case %r (%s), so it is left out.", path, case.name, case.problem)
 
     newest = max((x for entry in logged.values() for x in entry.records), key=lambda x: x.time)
     with contextlib.closing(open_runner(settings, newest.candidate.task.hardware)) as runner:
@@ -57,19 +55,13 @@ def _by_problem(path: Path, family: str) -> dict[Problem, _Logged]:
     for name, log in find_logs(path):
         for record in read_log(log):
             if family in ("auto", record.candidate.family):
-                logged.setdefault(record.candidate.task.problem, _Logged(name, log)).records.append(
-                    record
-                )
+                logged.setdefault(record.candidate.task.problem, _Logged(name, log)).records.append(record)
     if not logged:
-        raise InputError(
-            f"{path} holds no records" + f" of the {family} family" * (family != "auto")
-        )
+        raise InputError(f"{path} holds no records" + f" of the {family} family" * (family != "auto"))
     return logged
 
 
-def _replay(
-    case: Case, logged: _Logged, runner: Runner, settings: Settings, observer: Observer
-) -> Result:
+def _replay(case: Case, logged: _Logged, runner: Runner, settings: Settings, observer: Observer) -> Result:
     task = Task(case.problem, runner.hardware)
     runner.admit(task)
     records = _most_relevant(task, logged, settings.cache)
@@ -80,10 +72,10 @@ def _replay(
         case.name,
         winner,
         outcome.seconds,
-        runner.source,
-        settings.cache,
         records,
-        logged.log,
+        source=runner.source,
+        cache=settings.cache,
+        records=logged.log,
         stopped_by="replay",
     )
     observer.case_finished(result)

@@ -45,14 +45,10 @@ def _real_gpu(settings: Settings, stand_in: Hardware) -> Gpu | None:
             raise JobError(
                 f"no GPU to measure on: {reason}. With --runner auto, times are estimated"
             ) from None
-        logger.warning(
-            "No GPU: %s. Every figure below is an estimate for the %s.", reason, stand_in.name
-        )
+        logger.warning("No GPU: %s. Every figure below is an estimate for the %s.", reason, stand_in.name)
         return None
     if settings.gpu and stand_in.model != gpu.hardware.model:
         logger.warning(
-            "Measuring on the %s. For --gpu %s, add --runner estimate.",
-            gpu.hardware.name,
-            settings.gpu,
+            "Measuring on the %s. For --gpu %s, add --runner estimate.", gpu.hardware.name, settings.gpu
         )
     return gpu

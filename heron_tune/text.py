@@ -36,9 +36,7 @@ def read_text(path: Path, limit: int) -> str:
         text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(
-            f"line {line} is not UTF-8 or UTF-16 text; save the file as UTF-8"
-        ) from None
+        raise InputError(f"line {line} is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -28,9 +28,7 @@ ESTIMATED_ROUNDS = 12  # at most: the analytic model answers at once, so only th
 FINALS_SECONDS = 1.5  # kept back from a time budget
 
 
-def tune_workload(
-    workload: Workload, runner: Runner, observer: Observer, started: float
-) -> list[Result]:
+def tune_workload(workload: Workload, runner: Runner, observer: Observer, started: float) -> list[Result]:
     """`started` is when the time budget began, on the clock of `time.monotonic`."""
     settings = workload.settings
     require_device(settings.cost_model_device, settings.device_id)
@@ -45,9 +43,7 @@ def tune_workload(
         if settings.time_budget:
             now = time.monotonic()
             deadline = now + (started + settings.time_budget - now) / (len(workload.cases) - number)
-        with contextlib.closing(
-            CaseFolder(Path(settings.out_name).expanduser(), case.name)
-        ) as folder:
+        with contextlib.closing(CaseFolder(Path(settings.out_name).expanduser(), case.name)) as folder:
             results.append(CaseTuner(case, settings, runner, folder, observer).run(deadline))
     return results
 
@@ -100,9 +96,7 @@ class CaseTuner:
     def _earlier_records(self, plans: Sequence[Plan]) -> list[Record]:
         families = {plan.family for plan in plans}
         history = self._folder.history(self._task, self._runner.source, self._settings.cache)
-        records = [
-            x for x in history if x.candidate.family in families and candidate_for(self._task, x)
-        ]
+        records = [x for x in history if x.candidate.family in families and candidate_for(self._task, x)]
         # If nothing ever worked, the machine was at fault rather than the points: try them again.
         return records if any(x.seconds for x in records) else []
 
@@ -153,9 +147,7 @@ class CaseTuner:
         if len(self._records) == self._resumed:
             return
         totals = self._search.search_seconds, self._seconds["waiting"], self._search.train_seconds
-        search, measure, train = (
-            now - before for now, before in zip(totals, self._reported, strict=True)
-        )
+        search, measure, train = (now - before for now, before in zip(totals, self._reported, strict=True))
         best = self._best if self._runner.source == "measured" else None
         self._folder.add_round(search, measure, train, time.monotonic() - self._started, best)
         self._reported = totals
@@ -164,9 +156,15 @@ class CaseTuner:
         spent = {"total": time.monotonic() - self._started, **self._seconds}
         spent |= {"search": self._search.search_seconds, "train": self._search.train_seconds}
         return result_of(
-            self._name, winner, seconds, self._runner.source, self._settings.cache, self._records, self._folder.log_path,
+            self._name,
+            winner,
+            seconds,
+            self._records,
+            source=self._runner.source,
+            cache=self._settings.cache,
+            records=self._folder.log_path,
             new_trials=len(self._records) - self._resumed,
             stopped_by=stopped_by,
             cost_model_device=self._search.trained_on,
             seconds={phase: round(value, 3) for phase, value in spent.items()},
-        )  # fmt: skip
+        )

@@ -113,17 +113,13 @@ def _operand(factors: list[Any], sums: te.Tensor, axis: int, dtype: DType) -> Op
     (k,) = sums.op.reduce_axis
     candidates = [factor for factor in factors if not mentions(factor, other) and _loads(factor)]
     if len(candidates) != 1 or str(candidates[0].ty) != dtype.storage:
-        raise InputError(
-            f"{sums.op.name} must multiply a {dtype.name} row by a {dtype.name} column"
-        )
+        raise InputError(f"{sums.op.name} must multiply a {dtype.name} row by a {dtype.name} column")
     (element,) = candidates
     tensor, index = _loads(element)[0]
     transposed = mentions(index[-1], own)
     in_memory = _is_load(element) and _same(index, (k.var, own) if transposed else (own, k.var))
     extents = int(sums.shape[axis]), int(k.dom.extent)
-    return Operand(
-        tensor.op.name, axis, extents, transposed, in_memory, dtype, element, (own, k.var)
-    )
+    return Operand(tensor.op.name, axis, extents, transposed, in_memory, dtype, element, (own, k.var))
 
 
 def _uncast(expr: Any) -> Any:

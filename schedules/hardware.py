@@ -51,17 +51,16 @@ class Hardware:
         return self.sms * self.clock_mhz * 1e6 * self.flops_per_sm_clock * 2 / element_bytes
 
 
-# fmt: off
 PRESETS = {
-    #                   name                   sm  SMs  block       SM      warps blocks  L2    MHz  GB/s
-    "t4":      Hardware("Tesla T4",                75,  40,  64 * KIB,  64 * KIB, 32, 16,  4 * MIB, 1590,  320),
-    "a100":    Hardware("NVIDIA A100-SXM4-80GB",   80, 108, 163 * KIB, 164 * KIB, 64, 32, 40 * MIB, 1410, 2039),
-    "rtx3080": Hardware("NVIDIA GeForce RTX 3080", 86,  68,  99 * KIB, 100 * KIB, 48, 16,  5 * MIB, 1710,  760),
-    "rtx4090": Hardware("NVIDIA GeForce RTX 4090", 89, 128,  99 * KIB, 100 * KIB, 48, 24, 72 * MIB, 2520, 1008),
-    "h100":    Hardware("NVIDIA H100 80GB HBM3",   90, 132, 227 * KIB, 228 * KIB, 64, 32, 50 * MIB, 1980, 3352),
-    "h200":    Hardware("NVIDIA H200",             90, 132, 227 * KIB, 228 * KIB, 64, 32, 60 * MIB, 1980, 4814),
+    "t4": Hardware("Tesla T4", 75, 40, 64 * KIB, 64 * KIB, 32, 16, 4 * MIB, 1590, 320),
+    "a100": Hardware("NVIDIA A100-SXM4-80GB", 80, 108, 163 * KIB, 164 * KIB, 64, 32, 40 * MIB, 1410, 2039),
+    "rtx3080": Hardware("NVIDIA GeForce RTX 3080", 86, 68, 99 * KIB, 100 * KIB, 48, 16, 5 * MIB, 1710, 760),
+    "rtx4090": Hardware(
+        "NVIDIA GeForce RTX 4090", 89, 128, 99 * KIB, 100 * KIB, 48, 24, 72 * MIB, 2520, 1008
+    ),
+    "h100": Hardware("NVIDIA H100 80GB HBM3", 90, 132, 227 * KIB, 228 * KIB, 64, 32, 50 * MIB, 1980, 3352),
+    "h200": Hardware("NVIDIA H200", 90, 132, 227 * KIB, 228 * KIB, 64, 32, 60 * MIB, 1980, 4814),
 }
-# fmt: on
 
 
 def preset(name: str) -> Hardware:

@@ -50,9 +50,7 @@ INSTRUCTIONS = (
     Instruction("wgmma", BFLOAT16, _WGMMA, k=16, lowest=90, highest=90, transposes=True),
     Instruction("wgmma", TFLOAT32, _WGMMA, k=8, lowest=90, highest=90, transposes=False),
     Instruction("wgmma", INT8, _WGMMA_INT, k=32, lowest=90, highest=90, transposes=False),
-    Instruction(
-        "wgmma", FLOAT8, _WGMMA, k=32, lowest=90, highest=90, transposes=False, exact_sums=False
-    ),
+    Instruction("wgmma", FLOAT8, _WGMMA, k=32, lowest=90, highest=90, transposes=False, exact_sums=False),
 )
 
 

@@ -45,12 +45,8 @@ def check_problem(problem: Problem) -> None:
     operator = OPERATORS[problem.op]
     names = operator.arguments
     if len(problem.args) != len(names):
-        missing = (
-            f"; {names[len(problem.args)]} is missing" if len(problem.args) < len(names) else ""
-        )
-        raise InputError(
-            f"{problem.op} takes [{', '.join(names)}], not {len(problem.args)} values{missing}"
-        )
+        missing = f"; {names[len(problem.args)]} is missing" if len(problem.args) < len(names) else ""
+        raise InputError(f"{problem.op} takes [{', '.join(names)}], not {len(problem.args)} values{missing}")
     for name, size in zip(names, problem.args, strict=True):
         if type(size) is not int or size < 1:
             raise InputError(f"{name} must be a positive whole number, not {size!r:.40}")
@@ -83,6 +79,4 @@ def _check_epilogue(problem: Problem) -> None:
         if problem.epilogue.count(name) > 1:
             raise InputError(f"the epilogue names {name} twice")
         if problem.out_dtype.is_integer and not EPILOGUES[name].on_integers:
-            raise InputError(
-                f"{name} needs a floating-point out_dtype, not {problem.out_dtype.name}"
-            )
+            raise InputError(f"{name} needs a floating-point out_dtype, not {problem.out_dtype.name}")

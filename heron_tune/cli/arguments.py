@@ -9,11 +9,7 @@ from heron_tune import InputError, __version__
 SETTINGS = {
     "platform": (["-p", "--platform"], "NAME", "tensorcore"),
     "family": (["--family"], "NAME", "auto (default), wmma, mma or hopper"),
-    "gpu": (
-        ["--gpu"],
-        "NAME",
-        "the GPU to estimate for: t4, a100, rtx3080, rtx4090, h100 (default), h200",
-    ),
+    "gpu": (["--gpu"], "NAME", "the GPU to estimate for: t4, a100, rtx3080, rtx4090, h100 (default), h200"),
     "device_id": (["-d", "--device_id", "--device-id"], "N", "which GPU to use (default 0)"),
     "seed": (["--seed"], "N", "seed of the search (default 0)"),
     "start_id": (["-sid", "--start_id", "--start-id"], "N", "the first case, counting from 0"),
@@ -22,11 +18,7 @@ SETTINGS = {
     "cache": (["--cache"], "MODE", "time with a warm (default) or cold L2"),
     "out_name": (["--out"], "DIR", "folder for the logs (default: the config's out_name)"),
     "method": (["--method"], "NAME", "CGA (default) or CRAND"),
-    "max_trials": (
-        ["-m", "--max-trials", "--max_trials"],
-        "N",
-        "lower the config's trials for each case",
-    ),
+    "max_trials": (["-m", "--max-trials", "--max_trials"], "N", "lower the config's trials for each case"),
     "time_budget": (["--time-budget"], "SECONDS", "for the whole run, shared among its cases"),
     "cost_model_device": (
         ["--cost-model-device"],
@@ -44,9 +36,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
-    parser = _Parser(
-        prog="heron-tune", description="A constrained autotuner for tensor-core kernels."
-    )
+    parser = _Parser(prog="heron-tune", description="A constrained autotuner for tensor-core kernels.")
     parser.add_argument("--version", action="version", version=f"heron-tune {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -56,9 +46,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
             spellings, placeholder, meaning = SETTINGS[key]
             sub.add_argument(*spellings, dest=key, metavar=placeholder, help=meaning)
         sub.add_argument(
-            "--json",
-            action="store_true",
-            help="print one JSON object; the rest goes to standard error",
+            "--json", action="store_true", help="print one JSON object; the rest goes to standard error"
         )
         sub.add_argument("-v", "--verbose", action="store_true", help="show every trial")
         return sub
@@ -76,11 +64,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     )
 
     replay = command(
-        "replay",
-        "rebuild, check and time the best schedule of a log",
-        *_EVERYWHERE,
-        "runner",
-        "cache",
+        "replay", "rebuild, check and time the best schedule of a log", *_EVERYWHERE, "runner", "cache"
     )
     replay.add_argument("tuned", metavar="LOG", help="a records.txt, or a folder of them")
     replay.add_argument("-c", "--config", metavar="FILE", help="replay only this config's cases")
@@ -95,9 +79,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     )
     space.add_argument("-c", "--config", required=True, metavar="FILE", help=_CONFIG_HELP)
     space.add_argument("--sample", metavar="N", help="draw this many valid points")
-    space.add_argument(
-        "--check", action="store_true", help="compile the points, and check them on the CPU"
-    )
+    space.add_argument("--check", action="store_true", help="compile the points, and check them on the CPU")
 
     command("doctor", "say what is installed, what is missing, and how to fix it", "device_id")
     return parser.parse_args(argv)
@@ -105,6 +87,4 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 
 def overrides(arguments: argparse.Namespace) -> dict[str, Any]:
     given = vars(arguments)
-    return {
-        key: given[key] for key in (*SETTINGS, "dependent_launch") if given.get(key) is not None
-    }
+    return {key: given[key] for key in (*SETTINGS, "dependent_launch") if given.get(key) is not None}

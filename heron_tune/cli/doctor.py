@@ -42,12 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
             needed=False,
         ),
         _examine("cores", _cores, ""),
-        _examine(
-            "build cache",
-            _cache,
-            "set HERON_TUNE_CACHE to a folder that you can write",
-            needed=False,
-        ),
+        _examine("build cache", _cache, "set HERON_TUNE_CACHE to a folder that you can write", needed=False),
     ]
     if arguments.json:
         print(json.dumps({"checks": [dataclasses.asdict(finding) for finding in findings]}))
@@ -57,9 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
     return int(any(finding.status == "error" for finding in findings))
 
 
-def _examine(
-    name: str, check: Callable[..., str], fix: str, *args: str, needed: bool = True
-) -> Finding:
+def _examine(name: str, check: Callable[..., str], fix: str, *args: str, needed: bool = True) -> Finding:
     try:
         return Finding(name, "ok", check(*args))
     except Exception as error:  # whatever went wrong is the finding
@@ -87,9 +80,7 @@ def _module(name: str) -> str:
 def _compiler() -> str:
     from heron_tune.measure import nvrtc
 
-    nvrtc.compile_cubin(
-        '#include <mma.h>\nextern "C" __global__ void f(half* x) { x[0] = x[1]; }', "sm_90a"
-    )
+    nvrtc.compile_cubin('#include <mma.h>\nextern "C" __global__ void f(half* x) { x[0] = x[1]; }', "sm_90a")
     return f"NVRTC {nvrtc.version()} compiles a test kernel"
 
 
@@ -98,7 +89,8 @@ def _gpu(ordinal: str) -> str:
     from heron_tune.measure.gpu.probe import find_gpu
 
     gpu = find_gpu(index(ordinal))
-    return f"{gpu.hardware.name}, sm_{gpu.hardware.capability}, {gpu.hardware.sms} SMs, {gpu.memory_bytes / 2**30:.0f} GiB"
+    name, capability, sms = gpu.hardware.model
+    return f"{name}, sm_{capability}, {sms} SMs, {gpu.memory_bytes / 2**30:.0f} GiB"
 
 
 def _xgboost(ordinal: str) -> str:

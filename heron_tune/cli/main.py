@@ -49,10 +49,7 @@ def main(argv: list[str] | None = None) -> int:
         print(f"error: {error}. `heron-tune doctor` says how to install it.", file=sys.stderr)
         return FAILED
     except KeyboardInterrupt as stop:
-        print(
-            "Interrupted. Finished trials are in the log; the same command resumes.",
-            file=sys.stderr,
-        )
+        print("Interrupted. Finished trials are in the log; the same command resumes.", file=sys.stderr)
         return 128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT)
     except BrokenPipeError:  # as in `heron-tune space | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

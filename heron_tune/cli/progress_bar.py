@@ -34,9 +34,7 @@ class ProgressBar(Observer):
         )
         self._task = self._bar.add_task("starting", total=None, status="")
         self._name, self._max_trials, self._deadline = "", 0, math.inf
-        self._first: tuple[float, int] | None = (
-            None  # when the first new trial ended, and its number
-        )
+        self._first: tuple[float, int] | None = None  # when the first new trial ended, and its number
         self._last_line = 0.0
 
     def __enter__(self) -> Self:
@@ -48,15 +46,9 @@ class ProgressBar(Observer):
             self._bar.stop()
 
     def case_started(self, name: str, trials: int, max_trials: int, deadline: float | None) -> None:
-        self._name, self._max_trials, self._deadline = (
-            printable(name),
-            max_trials,
-            deadline or math.inf,
-        )
+        self._name, self._max_trials, self._deadline = (printable(name), max_trials, deadline or math.inf)
         self._first, self._last_line = None, time.monotonic()
-        self._bar.reset(
-            self._task, description=self._name, total=max_trials, completed=trials, status=""
-        )
+        self._bar.reset(self._task, description=self._name, total=max_trials, completed=trials, status="")
         self._say(f"{self._name}: " + (f"resuming from {trials} trials" if trials else "tuning"))
 
     def trial_finished(self, record: Record, trials: int, best: float | None) -> None:
@@ -71,9 +63,7 @@ class ProgressBar(Observer):
         if self._verbose:
             failure = record.failure
             outcome = (
-                f"{failure.cause}: {failure.message}"
-                if failure
-                else duration(record.seconds or 0) + label
+                f"{failure.cause}: {failure.message}" if failure else duration(record.seconds or 0) + label
             )
             self._say(
                 printable(

@@ -89,18 +89,11 @@ def _describe(
 def _print(report: dict[str, Any], plans: Sequence[Plan], candidates: Sequence[Candidate]) -> None:
     for plan, family in zip(plans, report["families"], strict=True):
         size = (
-            f"{family['size']:,}"
-            if family["size_is_exact"]
-            else f"about {family['size']:.2g} (by sampling)"
+            f"{family['size']:,}" if family["size_is_exact"] else f"about {family['size']:.2g} (by sampling)"
         )
-        print(
-            printable(
-                f"== {report['name']}: {plan.task.problem} on the {report['device']}, {plan.family} family"
-            )
-        )
-        print(
-            f"   {len(plan.space.knobs)} knobs, {len(plan.space.constraints)} constraints; valid points: {size}"
-        )
+        knobs, constraints = len(plan.space.knobs), len(plan.space.constraints)
+        print(printable(f"== {report['name']}: {plan.task.problem} on the {report['device']}"))
+        print(f"   {plan.family} family: {knobs} knobs, {constraints} constraints; valid points: {size}")
         print(f"\n{plan.space}\n")
     for candidate in candidates:
         print(candidate.family, json.dumps(candidate.config))
@@ -115,9 +108,7 @@ def _check(builders: Builders, candidates: Sequence[Candidate], out: TextIO) -> 
         correct += not failure
         if failure:
             print(
-                printable(
-                    f"{failure.cause}: {failure.message}: {candidate.family} {candidate.config}"
-                ),
+                printable(f"{failure.cause}: {failure.message}: {candidate.family} {candidate.config}"),
                 file=out,
             )
     print(f"{len(candidates)} sampled, {built} built, {correct} correct on the CPU", file=out)

@@ -37,9 +37,7 @@ def print_summary(console: Console, results: Sequence[Result], complete: bool) -
     elif complete:  # Heron's closing lines, which scripts look for
         console.print("PASS")
         for result in results:
-            console.print(
-                f"Case {list(result.args)}, latency {result.latency_ms:.6f} ms.", soft_wrap=True
-            )
+            console.print(f"Case {list(result.args)}, latency {result.latency_ms:.6f} ms.", soft_wrap=True)
 
 
 def _table(results: Sequence[Result], measured: bool) -> Table:
@@ -62,9 +60,7 @@ def _table(results: Sequence[Result], measured: bool) -> Table:
             f"{x.tflops:.1f}",
             f"{x.roofline_share:.0%}",
         )
-        failed = (
-            "\n".join(printable(f"{count} {cause}") for cause, count in x.failed.items()) or "0"
-        )
+        failed = "\n".join(printable(f"{count} {cause}") for cause, count in x.failed.items()) or "0"
         table.add_row(printable(x.name), x.problem, x.family, *figures, str(x.trials), failed)
     return table
 
@@ -74,8 +70,9 @@ def _details(result: Result) -> list[str]:
     if spent := result.seconds:
         trained = f" (on {result.cost_model_device})" if result.cost_model_device else ""
         lines.append(
-            f"  {result.new_trials} new trials in {spent['total']:.1f} s: search {spent['search']:.1f}, training "
-            f"{spent['train']:.1f}{trained}, waiting for trials {spent['waiting']:.1f}, finalists {spent['finals']:.1f}"
+            f"  {result.new_trials} new trials in {spent['total']:.1f} s: search {spent['search']:.1f}, "
+            f"training {spent['train']:.1f}{trained}, waiting for trials {spent['waiting']:.1f}, "
+            f"finalists {spent['finals']:.1f}"
         )
         if result.source == "measured":
             lines.append(

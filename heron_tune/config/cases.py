@@ -53,9 +53,7 @@ def problem_options(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def read_cases(given: Any, defaults: Mapping[str, Any]) -> list[Case]:
     if not isinstance(given, Mapping) or not given:
-        raise InputError(
-            '"cases" must name at least one, as in {"G1": ["gemm", [1024, 1024, 1024]]}'
-        )
+        raise InputError('"cases" must name at least one, as in {"G1": ["gemm", [1024, 1024, 1024]]}')
     cases: dict[str, Case] = {}
     for key, entry in given.items():
         name = str(key).strip()
@@ -70,9 +68,7 @@ def _case(name: str, entry: Any, defaults: Mapping[str, Any]) -> Case:
     if isinstance(entry, list | tuple) and len(entry) in (2, 3):
         entry = dict(zip(("op", "args", "count"), entry, strict=False))
     if not isinstance(entry, Mapping):
-        raise InputError(
-            'must be [op, [arguments]], [op, [arguments], count] or {"op": ..., "args": ...}'
-        )
+        raise InputError('must be [op, [arguments]], [op, [arguments], count] or {"op": ..., "args": ...}')
     entry = values.keyed(entry, ("op", "args", "count", *KEYS))
     with values.located("op"):
         op = values.one_of("operator", OPERATORS)(entry.get("op"))

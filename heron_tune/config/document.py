@@ -64,22 +64,16 @@ def _parse_json(text: str) -> Any:
         if depth > MAX_DEPTH:
             raise InputError(_TOO_DEEP)
     try:
-        return json.loads(
-            text, object_pairs_hook=_unique, parse_int=str, parse_float=str, parse_constant=str
-        )
+        return json.loads(text, object_pairs_hook=_unique, parse_int=str, parse_float=str, parse_constant=str)
     except json.JSONDecodeError as error:
-        raise InputError(
-            f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}"
-        ) from None
+        raise InputError(f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from None
 
 
 def _parse_yaml(text: str) -> Any:
     try:
         depth = 0
         for count, event in enumerate(yaml.parse(text, _YAML_LOADER)):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(
-                event, yaml.CollectionEndEvent
-            )
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH or count > MAX_VALUES:
                 raise InputError(_TOO_DEEP if depth > MAX_DEPTH else _TOO_MANY)
         root = yaml.compose(text, _YAML_LOADER)

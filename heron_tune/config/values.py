@@ -29,9 +29,7 @@ def _decimal(value: Any) -> Decimal | None:
 
 
 def _refuse(wanted: str, value: Any) -> InputError:
-    return InputError(
-        f"must be {wanted}, not {'empty' if value in (None, '') else f'{value!s:.40}'}"
-    )
+    return InputError(f"must be {wanted}, not {'empty' if value in (None, '') else f'{value!s:.40}'}")
 
 
 def whole(value: Any, least: int = 1, most: int = LARGEST) -> int:

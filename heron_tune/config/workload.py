@@ -39,27 +39,19 @@ def load_workload(source: ConfigSource, overrides: Mapping[str, Any]) -> Workloa
     with values.located(os.fspath(source)):
         text = read_text(path, MAX_BYTES)
         try:
-            return _workload(
-                parse_document(text, path.suffix.lower() in (".yaml", ".yml")), changes, options
-            )
+            return _workload(parse_document(text, path.suffix.lower() in (".yaml", ".yml")), changes, options)
         except InputError as error:
-            raise InputError(
-                "; ".join(filter(None, [str(error), pasted_character(text)]))
-            ) from None
+            raise InputError("; ".join(filter(None, [str(error), pasted_character(text)]))) from None
 
 
 def _find(name: str) -> Path:
     if os.path.lexists(name):
         return Path(name)
-    bundled = {
-        path.name: path for path in sorted(BUNDLED.iterdir()) if path.suffix in (".json", ".yaml")
-    }
+    bundled = {path.name: path for path in sorted(BUNDLED.iterdir()) if path.suffix in (".json", ".yaml")}
     for file, path in bundled.items():
         if name in (file, path.stem):
             return path
-    raise InputError(
-        f"there is no file {name!r}, and it is an {unknown('bundled config', name, bundled)}"
-    )
+    raise InputError(f"there is no file {name!r}, and it is an {unknown('bundled config', name, bundled)}")
 
 
 def _workload(document: Any, changes: Mapping[str, Any], options: Mapping[str, Any]) -> Workload:
@@ -81,7 +73,5 @@ def _workload(document: Any, changes: Mapping[str, Any], options: Mapping[str, A
     listed = cases.read_cases(given.get("cases"), {**cases.problem_options(given), **options})
     selected = listed[chosen.start_id : None if chosen.end_id is None else chosen.end_id + 1]
     if not selected:
-        raise InputError(
-            f"start_id and end_id select no case; they are numbered 0 to {len(listed) - 1}"
-        )
+        raise InputError(f"start_id and end_id select no case; they are numbered 0 to {len(listed) - 1}")
     return Workload(chosen, selected)

@@ -9,9 +9,7 @@ CGROUPS = Path("/sys/fs/cgroup")
 
 def usable_cpus(cgroups: Path = CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> int:
     """A container sees all of its host's cores, but may have a quota far below them."""
-    counts = [
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    ]
+    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     paths = [line.rpartition(":")[2].strip("/") for line in _words(membership)]
     for folder in {folder for path in ["", *paths] for folder in (Path(path), *Path(path).parents)}:
         old = cgroups / "cpu" / folder

@@ -43,9 +43,7 @@ class EstimateRunner:
     def confirm(self, candidates: Sequence[Candidate]) -> list[Outcome]:
         checks = [self._builders.spawn(self._builders.check_on_cpu, x) for x in candidates]
         return [
-            outcome
-            if (outcome := check.result()).failure
-            else dataclasses.replace(outcome, seconds=seconds)
+            outcome if (outcome := check.result()).failure else dataclasses.replace(outcome, seconds=seconds)
             for check, seconds in zip(checks, estimates(candidates, self._cold), strict=True)
         ]
 

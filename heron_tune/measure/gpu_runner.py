@@ -25,9 +25,7 @@ class GpuRunner:
     source: Source = "measured"
     finalists = 12
 
-    def __init__(
-        self, gpu: Gpu, options: BenchOptions, build_timeout: float, run_timeout: float
-    ) -> None:
+    def __init__(self, gpu: Gpu, options: BenchOptions, build_timeout: float, run_timeout: float) -> None:
         self.hardware = gpu.hardware
         self._gpu = gpu
         self._options = options
@@ -47,9 +45,7 @@ class GpuRunner:
 
     def submit(self, candidates: Sequence[Candidate]) -> list[Future[Outcome]]:
         epoch = self._epoch
-        return [
-            self._builders.spawn(self._trial, x, lambda: epoch == self._epoch) for x in candidates
-        ]
+        return [self._builders.spawn(self._trial, x, lambda: epoch == self._epoch) for x in candidates]
 
     def abandon(self) -> None:
         self._epoch += 1
@@ -66,9 +62,7 @@ class GpuRunner:
             for x in results
         ]
 
-    def measure(
-        self, task: Task, kernel: Kernel, wanted: Callable[[], bool] = lambda: True
-    ) -> Outcome:
+    def measure(self, task: Task, kernel: Kernel, wanted: Callable[[], bool] = lambda: True) -> Outcome:
         return self._on_gpu(task, wanted, bench.measure, kernel)[0]
 
     def race(self, task: Task, kernels: Sequence[Kernel]) -> list[Outcome]:
@@ -76,9 +70,7 @@ class GpuRunner:
         outcomes = [self.measure(task, kernel) for kernel in kernels]
         sound = [index for index, outcome in enumerate(outcomes) if not outcome.failure]
         if sound:
-            raced = self._on_gpu(
-                task, lambda: True, bench.race, *(kernels[index] for index in sound)
-            )
+            raced = self._on_gpu(task, lambda: True, bench.race, *(kernels[index] for index in sound))
             for index, outcome in zip(sound, raced, strict=True):
                 outcomes[index] = outcome
         return outcomes

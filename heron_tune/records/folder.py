@@ -23,9 +23,7 @@ def folder_name(case: str) -> str:
     """One path component, from which the case's name can be read back."""
     unsafe = r'[\x00-\x1f\x7f/\\:*?"<>|%\ud800-\udfff]|^[.-]|[. ]$'
     name = re.sub(
-        unsafe,
-        lambda x: "".join(f"%{byte:02X}" for byte in x[0].encode(errors="surrogatepass")),
-        case,
+        unsafe, lambda x: "".join(f"%{byte:02X}" for byte in x[0].encode(errors="surrogatepass")), case
     )
     if len(name.encode()) <= LONGEST_NAME:
         return name
@@ -82,9 +80,7 @@ class CaseFolder:
             if self._rounds is None:
                 file.seek(0)
                 self._rounds = sum(1 for _ in file)
-            file.write(
-                f"{self._rounds},{search:.3f},{measure:.3f},{train:.3f},{elapsed:.3f},{perf}\n"
-            )
+            file.write(f"{self._rounds},{search:.3f},{measure:.3f},{train:.3f},{elapsed:.3f},{perf}\n")
         self._rounds += 1
 
     def keep_best(self, summary: Mapping[str, Any], source_code: str, equations: str) -> None:

@@ -34,18 +34,9 @@ class Record:
     time: float
 
     @classmethod
-    def of(
-        cls, candidate: Candidate, outcome: Outcome, space: str, cache: str, source: Source
-    ) -> Self:
+    def of(cls, candidate: Candidate, outcome: Outcome, space: str, cache: str, source: Source) -> Self:
         return cls(
-            candidate,
-            space,
-            cache,
-            source,
-            outcome.seconds,
-            outcome.spread,
-            outcome.failure,
-            time.time(),
+            candidate, space, cache, source, outcome.seconds, outcome.spread, outcome.failure, time.time()
         )
 
     def is_for(self, task: Task) -> bool:
@@ -102,9 +93,7 @@ def parse_record(line: str) -> Record:
 
 
 def _record(fields: dict[str, Any]) -> Record:
-    problem = tuple(
-        (key, tuple(x) if isinstance(x, list) else x) for key, x in fields["task"].items()
-    )
+    problem = tuple((key, tuple(x) if isinstance(x, list) else x) for key, x in fields["task"].items())
     task = _task(problem, tuple(fields["device"].items()))
     source, config = fields["source"], fields["param"]
     if source not in ("measured", "estimated") or not all(type(x) is int for x in config.values()):
@@ -123,14 +112,7 @@ def _record(fields: dict[str, Any]) -> Record:
     if not math.isfinite(when := float(fields["time"])) or not math.isfinite(spread or 0):
         raise ValueError("a number in it is not finite")
     return Record(
-        candidate,
-        str(fields["space"]),
-        str(fields["cache"]),
-        source,
-        seconds,
-        spread,
-        failure,
-        when,
+        candidate, str(fields["space"]), str(fields["cache"]), source, seconds, spread, failure, when
     )
 
 

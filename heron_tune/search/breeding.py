@@ -23,7 +23,7 @@ def breed(ground: Ground, mothers: Points, fathers: Points, keys: Sequence[Varia
     """One child of each pair, except where neither way finds one."""
     space, rng = ground.space, ground.rng
     count, width = mothers.shape
-    dropped = rng.integers(len(keys), size=count)
+    dropped = rng.integers(len(keys), size=(count,))
     moves = np.array([[knob in key.knobs for knob in space.knobs] for key in keys])
 
     shape = (GUESSES, count, width)
@@ -42,7 +42,7 @@ def breed(ground: Ground, mothers: Points, fathers: Points, keys: Sequence[Varia
         solves &= (value == of_mothers[key]) | (value == of_fathers[key]) | (dropped == index)
 
     solved = solves.any(axis=0)
-    children = [guesses[solves.argmax(axis=0), np.arange(count)][solved]]
+    children = [guesses[solves.argmax(axis=0)[solved], solved]]
     for child in np.flatnonzero(~solved)[: SOLVER_CALLS * bool(solved.mean() < STARVED)]:
         kept = [key for index, key in enumerate(keys) if index != dropped[child]]
         pins = {key.name: {of_mothers[key][child], of_fathers[key][child]} for key in kept}
@@ -51,10 +51,23 @@ def breed(ground: Ground, mothers: Points, fathers: Points, keys: Sequence[Varia
     return np.concatenate(children)
 
 
-def neighbours(space: Space, points: Points) -> Points:
-    """The valid points that differ from one of `points` in at most one knob."""
+def _steps(space: Space, points: Points) -> Points:
     columns = [index for index, knob in enumerate(space.knobs) for _ in knob.values]
     moved = np.repeat(points[:, None], len(columns), axis=1)
     moved[:, range(len(columns)), columns] = [x for knob in space.knobs for x in knob.values]
-    moved = moved.reshape(-1, len(space.knobs))
+    return moved.reshape(-1, len(space.knobs))
+
+
+def neighbours(space: Space, points: Points) -> Points:
+    """The valid points that differ from one of `points` in at most one knob."""
+    moved = _steps(space, points)
     return moved[space.valid(moved)]
+
+
+def trades(space: Space, points: Points) -> Points:
+    """Valid points two knobs away, where one step alone is invalid: a deeper tile for fewer stages."""
+    moved = _steps(space, points)
+    repaired = neighbours(space, moved[~space.valid(moved)])
+    distance: Points = (repaired[:, None] != points).sum(axis=2).min(axis=1, initial=2)
+    far: Points = repaired[distance == 2]
+    return far

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from heron_tune.cost_model.batch import Column
 from heron_tune.schedules.space import Point, Points, Variable
 
-from .breeding import breed, neighbours
+from .breeding import breed, neighbours, trades
 from .ground import Ground, as_points
 
 POPULATION = 200
@@ -24,7 +24,7 @@ FULL_BATCH = 16
 OUTLINES = 150  # the best of each are kept, beside the population
 PRESSURE = 8  # a parent's odds are its predicted speed to this power
 LEADERS = 2  # measured points whose neighbours are tried
-POLISHED = 6  # outlines, in each generation
+POLISHED, TRADED = 6, 3  # outlines, in each generation
 NOISE = 0.03
 PROMISING = 1.25  # times the best prediction
 # Variants of one outline differ in minor knobs. Left alone, they would fill a population or a batch.
@@ -76,9 +76,7 @@ class ConstraintGA:
         effort = min(count / FULL_BATCH, 1)
         fresh = int(effort * FIRST_IMMIGRANTS) if first else IMMIGRANTS
         immigrants = self._predict(ground.sampler.sample(ground.rng, fresh))
-        pool = (
-            immigrants.sorted().varied(2).merged(self._predict(np.concatenate([self._pool, elite])))
-        )
+        pool = immigrants.sorted().varied(2).merged(self._predict(np.concatenate([self._pool, elite])))
         if not len(pool.points):
             return ground.fresh(count)
         for generation in range(max(round(effort * GENERATIONS), 2)):
@@ -104,7 +102,8 @@ class ConstraintGA:
             bests = np.where(self._ground.model.minor_knobs(), bests[0], bests)
         rough = self._ground.rng.permutation(bests[POLISHED:OUTLINES])[:others]
         steps = neighbours(space, np.concatenate([bests[:POLISHED], rough]))
-        return np.concatenate([steps, bests[space.valid(bests) & graft]])
+        further = bests[space.valid(bests)] if graft else trades(space, bests[:TRADED])
+        return np.concatenate([steps, further])
 
     def _predict(self, points: Points) -> Ranked:
         prediction = self._ground.model.predict(points)
@@ -112,9 +111,7 @@ class ConstraintGA:
 
     def _roulette(self, population: Ranked) -> Points:
         odds = (population.seconds[0] / population.seconds) ** PRESSURE
-        return population.points[
-            self._ground.rng.choice(len(odds), POPULATION, p=odds / odds.sum())
-        ]
+        return population.points[self._ground.rng.choice(len(odds), POPULATION, p=odds / odds.sum())]
 
     def _keys(self) -> list[Variable]:
         """Variables drawn by their importance to the model; evenly, before it has learned any."""
@@ -136,7 +133,9 @@ class ConstraintGA:
         tried = self._predict(ground.array(list(ground.taken)))
         novel = pool[~np.isin(pool.outline, np.concatenate([tried.outline, greedy.outline]))]
         novel = novel[novel.seconds < bar].varied(1)
-        mutants = self._untried(self._predict(neighbours(ground.space, ground.best(LEADERS))))
+        leaders = ground.best(LEADERS)
+        nearby = [neighbours(ground.space, leaders), trades(ground.space, leaders[:1])]
+        mutants = self._untried(self._predict(np.concatenate(nearby)))
         # Noise in the order gives a turn to changes that the model thinks make no difference.
         order = np.argsort(mutants.seconds * ground.rng.lognormal(0, NOISE, len(mutants.seconds)))
         explorers = itertools.zip_longest(as_points(mutants.points[order]), as_points(novel.points))

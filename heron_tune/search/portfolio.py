@@ -55,16 +55,9 @@ class _Contender:
 
 class Portfolio:
     def __init__(
-        self,
-        plans: Sequence[Plan],
-        method: str,
-        cold: bool,
-        training: Training,
-        rng: np.random.Generator,
+        self, plans: Sequence[Plan], method: str, cold: bool, training: Training, rng: np.random.Generator
     ) -> None:
-        self._contenders = {
-            plan.family: _Contender(plan, method, cold, training, rng) for plan in plans
-        }
+        self._contenders = {plan.family: _Contender(plan, method, cold, training, rng) for plan in plans}
         self.train_seconds = 0.0
         self.search_seconds = 0.0
 
@@ -76,9 +69,7 @@ class Portfolio:
 
     def observe(self, candidate: Candidate, seconds: float | None) -> None:
         ground = self._contenders[candidate.family].ground
-        ground.observe(
-            ground.space.point(candidate.config), math.inf if seconds is None else seconds
-        )
+        ground.observe(ground.space.point(candidate.config), math.inf if seconds is None else seconds)
 
     def train(self) -> None:
         start = time.perf_counter()

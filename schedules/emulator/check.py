@@ -15,9 +15,7 @@ from .machine import run_program
 from .memory import Fault
 
 FEW_SMS = (4, 6, 10)  # so that persistent blocks loop over a handful of tiles
-SCALES = sorted(
-    ((i, j, k) for i in (1, 2, 3, 5) for j in (1, 2, 3, 5) for k in (1, 3, 9)), key=math.prod
-)
+SCALES = sorted(((i, j, k) for i in (1, 2, 3, 5) for j in (1, 2, 3, 5) for k in (1, 3, 9)), key=math.prod)
 
 
 def check_on_cpu(plan: Plan, config: Config) -> Problem:
@@ -51,9 +49,7 @@ def scaled_down(plan: Plan, config: Config) -> Plan:
         sizes = map(shrunk, extents, periods, (i, j, k * at[geometry.stages] + 1))
         problem = task.operator.resized(task.problem, *sizes)
         for sms in FEW_SMS:
-            small = plan_for(
-                Task(problem, dataclasses.replace(task.hardware, sms=sms)), plan.family
-            )
+            small = plan_for(Task(problem, dataclasses.replace(task.hardware, sms=sms)), plan.family)
             if small.space.allows(config):
                 return small
     return plan

@@ -87,9 +87,7 @@ def arrive_cluster(warp: Warp) -> None:
 
 @helper
 def wait_cluster(warp: Warp) -> Wait:
-    return lambda: all(
-        other.joined_cluster for block in warp.block.cluster for other in block.warps
-    )
+    return lambda: all(other.joined_cluster for block in warp.block.cluster for other in block.warps)
 
 
 @lane_helper
@@ -135,9 +133,7 @@ def _box(start: Pointer, tensor: MappedTensor, row: int, column: int) -> tuple[A
         raise Fault("a TMA box is misaligned or too large")
     linear = start.offset + np.arange(rows * columns).reshape(rows, columns) * dtype.size
     whole = tensor.memory.array(dtype.numpy, tensor.spec.shape)
-    return _swizzle(linear, columns * dtype.size), whole[
-        row : row + rows, column : column + columns
-    ]
+    return _swizzle(linear, columns * dtype.size), whole[row : row + rows, column : column + columns]
 
 
 @lane_helper
@@ -180,28 +176,17 @@ def _described(warp: Warp, descriptor: int, rows: Any, transposed: int) -> NDArr
     dtype = warp.block.operand
     start, panel = (descriptor & 0x3FFF) << 4, (descriptor >> 16 & 0x3FFF) << 4
     k = np.arange(32 // dtype.size)
-    within = (
-        rows // 64 * panel + k * 128 + rows % 64 * 2 if transposed else rows * 128 + k * dtype.size
-    )
+    within = rows // 64 * panel + k * 128 + rows % 64 * 2 if transposed else rows * 128 + k * dtype.size
     return Pointer(warp.block.shared, _swizzle(start + within, 128)).read(dtype.numpy)
 
 
 @helper
 def wgmma(
-    warp: Warp,
-    n: int,
-    x_transposed: int,
-    y_transposed: int,
-    sums: Pointer,
-    x: int,
-    y: int,
-    add: Any,
+    warp: Warp, n: int, x_transposed: int, y_transposed: int, sums: Pointer, x: int, y: int, add: Any
 ) -> None:
     def land() -> None:
         left = _described(warp, x, warp.index % 4 * 16 + np.arange(16)[:, None], x_transposed)
-        product = to_lanes(
-            multiply(warp, left, _described(warp, y, np.arange(n)[:, None], y_transposed))
-        )
+        product = to_lanes(multiply(warp, left, _described(warp, y, np.arange(n)[:, None], y_transposed)))
         before = sums.read(product.dtype, n // 2) if add else 0
         sums.write(product + before, n // 2)
 
@@ -224,16 +209,12 @@ def _rounded(values: Pointer, count: int, bfloat: int) -> NDArray[Any]:
 
 @helper
 def store_pair(warp: Warp, size: int, bfloat: int, target: Pointer, values: Pointer) -> None:
-    target.write(
-        _rounded(values, 2, bfloat) if size == 2 else values.read(np.uint32, 2), 2, warp.active
-    )
+    target.write(_rounded(values, 2, bfloat) if size == 2 else values.read(np.uint32, 2), 2, warp.active)
 
 
 @helper
 def store_matrices(_: Warp, bfloat: int, row: Pointer, values: Pointer) -> None:
-    row.write(
-        _rounded(values, 8, bfloat).reshape(WARP, 4, 2).transpose(1, 0, 2).reshape(WARP, 8), 8
-    )
+    row.write(_rounded(values, 8, bfloat).reshape(WARP, 4, 2).transpose(1, 0, 2).reshape(WARP, 8), 8)
 
 
 @helper

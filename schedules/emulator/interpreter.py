@@ -66,15 +66,9 @@ def _uniform(value: Any, warp: Warp) -> int:
 def _place(buffer: Any, indices: Any) -> tuple[Value, int]:
     """The pointer to a flat buffer's element or dense vector, and the vector's length."""
     (index,) = indices
-    dense = (
-        isinstance(index, tirx.Ramp)
-        and isinstance(index.stride, tirx.IntImm)
-        and int(index.stride) == 1
-    )
+    dense = isinstance(index, tirx.Ramp) and isinstance(index.stride, tirx.IntImm) and int(index.stride) == 1
     first, itemsize = expression(index.base if dense else index), _numpy_type(buffer.dtype).itemsize
-    return lambda warp: warp.variables[buffer] + first(warp) * itemsize, int(
-        index.lanes
-    ) if dense else 1
+    return lambda warp: warp.variables[buffer] + first(warp) * itemsize, int(index.lanes) if dense else 1
 
 
 def expression(node: Any) -> Value:
@@ -94,11 +88,7 @@ def expression(node: Any) -> Value:
         case "Broadcast":
             return expression(node.value)
         case "Ramp":
-            base, stride, steps = (
-                expression(node.base),
-                expression(node.stride),
-                np.arange(int(node.lanes)),
-            )
+            base, stride, steps = (expression(node.base), expression(node.stride), np.arange(int(node.lanes)))
             return lambda warp: base(warp) + stride(warp) * steps[None]
         case "Cast":
             inner, dtype = expression(node.value), _numpy_type(node.ty)
@@ -140,11 +130,7 @@ def _call(node: Any) -> Value:
         return lambda warp: function(inner(warp))
     name = args.pop(0).value if name == "tirx.call_extern" else name.removeprefix("tirx.")
     name, *template = re.findall(r"\w+", name)
-    model, constants, values = (
-        HELPERS[name],
-        [int(x) for x in template],
-        [expression(x) for x in args],
-    )
+    model, constants, values = (HELPERS[name], [int(x) for x in template], [expression(x) for x in args])
     return lambda warp: model(warp, *constants, *(value(warp) for value in values))
 
 
@@ -204,9 +190,7 @@ def _effect(node: Any) -> Value:
         case "BufferStore":
             (pointer, count), value = _place(node.buffer, node.indices), expression(node.value)
             dtype = _numpy_type(node.buffer.dtype)
-            return lambda warp: pointer(warp).write(
-                np.asarray(value(warp)).astype(dtype), count, warp.active
-            )
+            return lambda warp: pointer(warp).write(np.asarray(value(warp)).astype(dtype), count, warp.active)
     raise NotImplementedError(f"the emulator has no rule for {type(node).__name__}")
 
 

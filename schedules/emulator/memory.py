@@ -41,17 +41,13 @@ class Pointer:
     def __add__(self, more: Any) -> "Pointer":
         return type(self)(self.memory, self.offset + more)
 
-    def read(
-        self, dtype: Any, count: int = 1, active: Any = None, aligned: bool = True
-    ) -> NDArray[Any]:
+    def read(self, dtype: Any, count: int = 1, active: Any = None, aligned: bool = True) -> NDArray[Any]:
         """`count` elements from each offset. Lanes that are not active read something harmless."""
         index = self._elements(np.dtype(dtype).itemsize, count, active, aligned)
         values: NDArray[Any] = self.memory.bytes.view(dtype)[index]
         return values
 
-    def write(
-        self, values: NDArray[Any], count: int = 1, active: Any = None, aligned: bool = True
-    ) -> None:
+    def write(self, values: NDArray[Any], count: int = 1, active: Any = None, aligned: bool = True) -> None:
         index = self._elements(values.dtype.itemsize, count, active, aligned)
         index, values = np.broadcast_arrays(index, values)
         if active is not None:
@@ -76,17 +72,11 @@ class Registers(Pointer):
     def allocate(cls, name: str, size: int) -> "Registers":
         return cls(Memory(name, WARP * (size + -size % 16)), 0)
 
-    def read(
-        self, dtype: Any, count: int = 1, active: Any = None, aligned: bool = True
-    ) -> NDArray[Any]:
+    def read(self, dtype: Any, count: int = 1, active: Any = None, aligned: bool = True) -> NDArray[Any]:
         return self._columns(np.dtype(dtype), count).copy()
 
-    def write(
-        self, values: NDArray[Any], count: int = 1, active: Any = None, aligned: bool = True
-    ) -> None:
-        np.copyto(
-            self._columns(values.dtype, count), values, where=True if active is None else active
-        )
+    def write(self, values: NDArray[Any], count: int = 1, active: Any = None, aligned: bool = True) -> None:
+        np.copyto(self._columns(values.dtype, count), values, where=True if active is None else active)
 
     def _columns(self, dtype: np.dtype[Any], count: int) -> NDArray[Any]:
         first = self.offset // dtype.itemsize

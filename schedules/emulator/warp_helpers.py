@@ -36,14 +36,7 @@ def copy_now(warp: Warp, size: int, target: Pointer, source: Pointer, inside: An
 
 @helper
 def copy_async(
-    warp: Warp,
-    size: int,
-    _bypass: int,
-    base: Pointer,
-    offset: int,
-    source: Pointer,
-    skip: int,
-    inside: Any,
+    warp: Warp, size: int, _bypass: int, base: Pointer, offset: int, source: Pointer, skip: int, inside: Any
 ) -> None:
     target, active = base + offset, warp.active
     data = _fetch(warp, size, source + skip, inside)
@@ -103,23 +96,13 @@ def _rows(start: Pointer, rows: int, pitch_bytes: int) -> Pointer:
 
 
 @helper
-def tvm_fill_fragment(
-    warp: Warp, array: Pointer, m: int, n: int, _: int, index: int, value: Any
-) -> None:
+def tvm_fill_fragment(warp: Warp, array: Pointer, m: int, n: int, _: int, index: int, value: Any) -> None:
     warp.fragments[array.memory, index] = np.full((m, n), value, sum_type(warp.block.operand).numpy)
 
 
 @helper
 def tvm_load_matrix_sync(
-    warp: Warp,
-    array: Pointer,
-    m: int,
-    n: int,
-    k: int,
-    index: int,
-    tile: Pointer,
-    pitch: int,
-    major: str,
+    warp: Warp, array: Pointer, m: int, n: int, k: int, index: int, tile: Pointer, pitch: int, major: str
 ) -> None:
     is_b, dtype = "matrix_b" in array.memory.name, warp.block.operand.numpy
     transposed = (major == "row_major") == is_b
@@ -130,23 +113,13 @@ def tvm_load_matrix_sync(
 
 @helper
 def tvm_mma_sync(warp: Warp, *args: Any) -> None:
-    result, a, b, sums = (
-        (array.memory, index) for array, index in zip(args[::2], args[1::2], strict=True)
-    )
+    result, a, b, sums = ((array.memory, index) for array, index in zip(args[::2], args[1::2], strict=True))
     held = warp.fragments
     held[result] = held[sums] + multiply(warp, held[a], held[b])
 
 
 @helper
 def tvm_store_matrix_sync(
-    warp: Warp,
-    array: Pointer,
-    m: int,
-    n: int,
-    _k: int,
-    index: int,
-    tile: Pointer,
-    pitch: int,
-    _major: str,
+    warp: Warp, array: Pointer, m: int, n: int, _k: int, index: int, tile: Pointer, pitch: int, _major: str
 ) -> None:
     _rows(tile, m, pitch * 4).write(warp.fragments[array.memory, index], n, aligned=False)

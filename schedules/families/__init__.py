@@ -58,9 +58,7 @@ def _instruction(task: Task, family: str) -> Instruction:
     operand, hardware = task.problem.in_dtype, task.hardware
     instruction = instruction_for(FAMILIES[family].unit, operand)
     if instruction is None:
-        raise InputError(
-            f"the {family} family has no {operand.name} instruction; try --family auto"
-        )
+        raise InputError(f"the {family} family has no {operand.name} instruction; try --family auto")
     if not instruction.runs_on(hardware):
         later = " or later" * (instruction.highest > instruction.lowest)
         raise InputError(

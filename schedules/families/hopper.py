@@ -36,9 +36,7 @@ def declare(plan: Plan) -> None:
     loop = main_loop(plan, tiling, grid, ring, a, b)
     output = stage_output(plan, tiling, cluster, grid)
     partial = stage_partial(plan, tiling, cluster, grid, output)
-    shared = limit_shared(
-        plan, a.bytes + b.bytes + output.bytes + partial.bytes + ring.bytes + loop.bytes
-    )
+    shared = limit_shared(plan, a.bytes + b.bytes + output.bytes + partial.bytes + ring.bytes + loop.bytes)
 
     allowed = plan.task.problem.dependent_launch
     dependent = plan.stage(name).knob(
@@ -97,17 +95,12 @@ def declare(plan: Plan) -> None:
         with w.otherwise():
             consumer(at)
         helpers = cuda_source("hopper") + at[loop.source]
-        return w.finish(
-            helpers, at[cluster.size], bool(at[dependent]), whole_sm=bool(at[tiling.regrow])
-        )
+        return w.finish(helpers, at[cluster.size], bool(at[dependent]), whole_sm=bool(at[tiling.regrow]))
 
     plan.program = program
     plan.geometry = Geometry(
         tile=(*tiling.tile, tiling.tile_k),
-        warp_tile=(
-            where(tiling.swap, tiling.wgmma_n, BAND),
-            where(tiling.swap, BAND, tiling.wgmma_n),
-        ),
+        warp_tile=(where(tiling.swap, tiling.wgmma_n, BAND), where(tiling.swap, BAND, tiling.wgmma_n)),
         tiles=grid.tiles,
         k_steps=grid.k_steps,
         blocks=grid.blocks,

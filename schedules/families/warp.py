@@ -45,9 +45,7 @@ def declare(plan: Plan, split_k: bool, rasterize: bool) -> None:
             row, column = rasterized(block, rows, columns, at[raster])
             return row * columns + column
 
-        return lower_schedule(
-            plan.task, plan.instruction, at[acc.loops].sch, layouts, tile_of_block
-        )
+        return lower_schedule(plan.task, plan.instruction, at[acc.loops].sch, layouts, tile_of_block)
 
     tiles = tiling.blocks[0] * tiling.blocks[1]
     plan.program = program

@@ -160,18 +160,14 @@ class _Wmma:
 
     def load(self, side: int, shared: Buffer, fragment: Buffer) -> None:
         major = "row_major" if self.f.transposed[side] == bool(side) else "col_major"
-        self._call(
-            "tvm_load_matrix_sync", fragment, shared.ptr_to([0, 0]), shared.strides[0], major
-        )
+        self._call("tvm_load_matrix_sync", fragment, shared.ptr_to([0, 0]), shared.strides[0], major)
 
     def multiply(self, a: Buffer, b: Buffer, sums: Buffer) -> None:
         args = [part for tile in (sums, a, b, sums) for part in self._fragment(tile)]
         T.evaluate(tirx.call_intrin("void", "tirx.tvm_mma_sync", *args))
 
     def store(self, sums: Buffer, shared: Buffer) -> None:
-        self._call(
-            "tvm_store_matrix_sync", sums, shared.ptr_to([0, 0]), shared.strides[0], "row_major"
-        )
+        self._call("tvm_store_matrix_sync", sums, shared.ptr_to([0, 0]), shared.strides[0], "row_major")
 
 
 @dataclass(frozen=True)

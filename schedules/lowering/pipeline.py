@@ -89,24 +89,19 @@ def _pipelined(loop: ir.Stmt, stages: int) -> ir.Stmt:
     return ir.sequence([prologue, steady, ir.run("wait_copies<0>")])
 
 
-def _with_prefetch(
-    outer: ir.Stmt, inner: ir.Stmt, refill: list[ir.Stmt], ready: ir.Stmt
-) -> ir.Stmt:
+def _with_prefetch(outer: ir.Stmt, inner: ir.Stmt, refill: list[ir.Stmt], ready: ir.Stmt) -> ir.Stmt:
     """Load each step's fragments during the step before, into two alternating sets of registers."""
     body = ir.statements(inner.body)
     fragments = [x.buffer for x in body if isinstance(x, tirx.AllocBuffer)]
     *loads, multiply = (x for x in body if not isinstance(x, tirx.AllocBuffer))
     twins = [
-        tirx.decl_buffer(x.shape, x.dtype, f"{x.name}_odd", scope=x.scope(), layout=None)
-        for x in fragments
+        tirx.decl_buffer(x.shape, x.dtype, f"{x.name}_odd", scope=x.scope(), layout=None) for x in fragments
     ]
     steps = int(inner.extent)
 
     def at(statement: ir.Stmt, iteration: Any, step: int) -> ir.Stmt:
         registers = zip(fragments, twins, strict=True) if step % 2 else ()
-        return ir.substitute(
-            statement, (outer.loop_var, iteration), (inner.loop_var, step), *registers
-        )
+        return ir.substitute(statement, (outer.loop_var, iteration), (inner.loop_var, step), *registers)
 
     now, load = outer.loop_var, ir.sequence(loads)
     parts = []
@@ -117,9 +112,7 @@ def _with_prefetch(
         parts += [copy for index, copy in enumerate(refill) if min(index, steps - 2) == step]
         parts.append(at(multiply, now, step))
     allocations = [tirx.AllocBuffer(buffer) for buffer in (*fragments, *twins)]
-    return ir.sequence(
-        [*allocations, ready, at(load, 0, 0), ir.with_body(outer, ir.sequence(parts))]
-    )
+    return ir.sequence([*allocations, ready, at(load, 0, 0), ir.with_body(outer, ir.sequence(parts))])
 
 
 def _copy(nest: ir.Stmt, live: ir.IRExpr, overlapped: bool) -> ir.Stmt:

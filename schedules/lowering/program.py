@@ -78,9 +78,7 @@ def assemble(
 
     calls = ir.find(module["main"].body, tvm.ir.Call)
     names = [call.args[0].value for call in calls if ir.is_call(call, "tirx.call_ffi_kernel")]
-    launches = tuple(
-        _launch(name, module[name], tensor_maps or {}, cluster, dependent) for name in names
-    )
+    launches = tuple(_launch(name, module[name], tensor_maps or {}, cluster, dependent) for name in names)
     known = {tensor.name for tensor in task.tensors} | set(tensor_maps or {})
     workspaces = tuple((p.name, _bytes(p)) for p in function.params if p.name not in known)
     kernels = tvm.IRModule({name: module[name] for name in names})

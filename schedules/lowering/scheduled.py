@@ -52,9 +52,7 @@ def lower_schedule(
     tile = tirx.Var("tile", "int32")
 
     def reorder(body: ir.Stmt) -> ir.Stmt:
-        return ir.sequence(
-            [tirx.Bind(tile, tile_of_block(block)), ir.substitute(body, (block, tile))]
-        )
+        return ir.sequence([tirx.Bind(tile, tile_of_block(block)), ir.substitute(body, (block, tile))])
 
     function = function.with_body(ir.sequence([_inside_threads(product, reorder), *rest]))
     helpers = cuda_source("warp") + (mma_source(instruction) if instruction.unit == "mma" else "")

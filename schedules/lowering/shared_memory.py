@@ -54,9 +54,7 @@ class _Placed:
         row, column = self.layout.row(indices[-2]), indices[-1]
         if self.layout.swizzle:
             chunk = CHUNK // self.itemsize
-            column = (
-                swizzled(row, column // chunk, self.pitch * self.itemsize) * chunk + column % chunk
-            )
+            column = swizzled(row, column // chunk, self.pitch * self.itemsize) * chunk + column % chunk
         slot = iteration % self.layout.slots
         return self.start // self.itemsize + slot * self.slot_size + row * self.pitch + column
 
@@ -70,9 +68,7 @@ def place_shared(body: ir.Stmt, layouts: dict[str, SharedLayout], iteration: ir.
             placed[tile.name] = _Placed(tile, layout, 0 if layout.overlays else end)
             end = end if layout.overlays else placed[tile.name].end
     size = max(tile.end for tile in placed.values())
-    pool = tirx.decl_buffer(
-        (size,), "uint8", "shared", scope=ir.SHARED, data_alignment=128, layout=None
-    )
+    pool = tirx.decl_buffer((size,), "uint8", "shared", scope=ir.SHARED, data_alignment=128, layout=None)
     views = {
         name: tirx.decl_buffer(
             (size // x.itemsize,), x.tile.dtype, name, pool.data, scope=ir.SHARED, layout=None
@@ -88,9 +84,7 @@ def place_shared(body: ir.Stmt, layouts: dict[str, SharedLayout], iteration: ir.
     def store(node: Any) -> Any:
         if (name := node.buffer.name) not in placed:
             return node
-        return tirx.BufferStore(
-            views[name], node.value, [placed[name].offset(node.indices, iteration)]
-        )
+        return tirx.BufferStore(views[name], node.value, [placed[name].offset(node.indices, iteration)])
 
     def drop_allocations(node: Any) -> Any:
         gone = [isinstance(x, tirx.AllocBuffer) and x.buffer.name in placed for x in node.seq]

@@ -59,9 +59,7 @@ def compute(
     return value
 
 
-def reference(
-    steps: Sequence[str], values: NDArray[np.float64], tensors: Arrays
-) -> NDArray[np.float64]:
+def reference(steps: Sequence[str], values: NDArray[np.float64], tensors: Arrays) -> NDArray[np.float64]:
     for name in steps:
         if function := EPILOGUES[name].function:
             from scipy.special import erf

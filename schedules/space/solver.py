@@ -168,9 +168,7 @@ def _define(model: cp_model.CpModel, result: cp_model.IntVar, operator: str, *ar
         case "in":
             members = cp_model.Domain.from_values([member.domain.min() for member in args[1:]])
             model.add_linear_expression_in_domain(args[0], members).only_enforce_if(result)
-            model.add_linear_expression_in_domain(args[0], members.complement()).only_enforce_if(
-                ~result
-            )
+            model.add_linear_expression_in_domain(args[0], members.complement()).only_enforce_if(~result)
         case _:
             true, false = _COMPARISONS[operator](*args)
             model.add(true).only_enforce_if(result)

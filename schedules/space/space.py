@@ -41,9 +41,7 @@ class Values:
     def __getitem__(self, term: Term) -> NDArray[np.int64]:
         value: Any = self._evaluate(term) if isinstance(term, Expr) else int(term)
         return (
-            value
-            if isinstance(value, np.ndarray) and value.ndim
-            else np.full(self._count, value, np.int64)
+            value if isinstance(value, np.ndarray) and value.ndim else np.full(self._count, value, np.int64)
         )
 
     def _evaluate(self, expr: Expr) -> Any:

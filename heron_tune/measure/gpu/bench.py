@@ -69,9 +69,7 @@ class Bench:
 
         room = min((free - reference_bytes(task)) // 2, MAX_SETS_BYTES) // set_bytes(task)
         self._most_calls = max(min(room, MAX_SETS), 1) if options.cold else MAX_CALLS
-        self.tensors = TensorSets(
-            task, data or make_test_data(task), self.race_calls if options.cold else 1
-        )
+        self.tensors = TensorSets(task, data or make_test_data(task), self.race_calls if options.cold else 1)
         start = time.perf_counter()
         while time.perf_counter() - start < WARM_UP_SECONDS:  # an idle GPU's clock is low
             self._stopwatch.time([self._sweep], 1, 20)
@@ -106,16 +104,11 @@ class Bench:
         return self.tensors.fault(self.stream)
 
     def time(self, replays: Sequence[Callable[[], None]], calls: int, rounds: int) -> list[Timing]:
-        self._pause(
-            self.stream
-        )  # the queue fills meanwhile, so no timing includes a wait for Python
-        return self._stopwatch.time(
-            replays, calls, rounds, self._sweep if self._options.cold else None
-        )
+        # The queue fills during the pause, so that no timing includes a wait for Python.
+        self._pause(self.stream)
+        return self._stopwatch.time(replays, calls, rounds, self._sweep if self._options.cold else None)
 
-    def race(
-        self, replays: Sequence[Callable[[], None]], seconds: float = RACE_SECONDS
-    ) -> list[Timing]:
+    def race(self, replays: Sequence[Callable[[], None]], seconds: float = RACE_SECONDS) -> list[Timing]:
         """Time replays of `race_calls` calls each against one another."""
         calls = self.race_calls
         lap = calls * sum(timing.seconds for timing in self.time(replays, calls, 2))

@@ -26,9 +26,7 @@ class Call:
     def __init__(self, function: Any, launch: Launch, arguments: Sequence[Any]) -> None:
         self._function = function
         self._arguments = arguments  # the pointers below are into these
-        addresses = [
-            x.getPtr() if isinstance(x, cu.CUtensorMap) else ctypes.addressof(x) for x in arguments
-        ]
+        addresses = [x.getPtr() if isinstance(x, cu.CUtensorMap) else ctypes.addressof(x) for x in arguments]
         self._pointers = (ctypes.c_void_p * len(addresses))(*addresses)
         config = self._config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
@@ -39,9 +37,7 @@ class Call:
 
     def __call__(self, stream: Any) -> None:
         self._config.hStream = stream
-        checked(
-            cu.cuLaunchKernelEx(self._config, self._function, ctypes.addressof(self._pointers), 0)
-        )
+        checked(cu.cuLaunchKernelEx(self._config, self._function, ctypes.addressof(self._pointers), 0))
 
 
 class LoadedKernel:
@@ -55,10 +51,7 @@ class LoadedKernel:
 
     def bind(self, tensors: Mapping[str, int]) -> list[Call]:
         """The launches of one call on the tensors at these addresses."""
-        addresses = {
-            **tensors,
-            **{name: memory.address for name, memory in self._workspaces.items()},
-        }
+        addresses = {**tensors, **{name: memory.address for name, memory in self._workspaces.items()}}
 
         def pack(argument: str | TensorMap) -> Any:
             if isinstance(argument, TensorMap):

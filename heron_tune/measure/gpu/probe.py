@@ -61,9 +61,7 @@ def _device_count() -> int:
         raise NoGpuError("no NVIDIA driver is installed (libcuda.so.1 was not found)") from None
     if version < LOWEST_DRIVER:
         found = f"{version // 1000}.{version % 1000 // 10}"
-        raise NoGpuError(
-            f"the NVIDIA driver supports CUDA {found}; CUDA 13 needs driver 580 or later"
-        )
+        raise NoGpuError(f"the NVIDIA driver supports CUDA {found}; CUDA 13 needs driver 580 or later")
     try:
         checked(cu.cuInit(0))
         return int(checked(cu.cuDeviceGetCount()))

@@ -22,9 +22,7 @@ POISON = 0xFF  # NaN in every floating-point type
 
 @functools.cache
 def _tools(arch: str) -> Module:
-    return Module(
-        compile_cubin((resources.files(__package__) / "tools.cu").read_text("utf-8"), arch)
-    )
+    return Module(compile_cubin((resources.files(__package__) / "tools.cu").read_text("utf-8"), arch))
 
 
 def tool(task: Task, name: str, *arguments: int | float) -> Call:
@@ -86,6 +84,4 @@ class TensorSets:
         checked(cu.cuStreamSynchronize(stream))
         wrong, stray = self._faults.read(np.uint64)
         faults = [f"{wrong} of {math.prod(self._output.shape)} outputs are wrong"] * bool(wrong)
-        return (
-            "; ".join(faults + [f"{stray} bytes outside the output changed"] * bool(stray)) or None
-        )
+        return "; ".join(faults + [f"{stray} bytes outside the output changed"] * bool(stray)) or None

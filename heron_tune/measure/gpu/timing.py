@@ -21,9 +21,7 @@ class Graph:
     """The work that `enqueue` puts on `stream`, captured so that one call replays it there."""
 
     def __init__(self, stream: Any, enqueue: Callable[[], None]) -> None:
-        checked(
-            cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-        )
+        checked(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
         try:
             enqueue()
         finally:
@@ -52,9 +50,7 @@ class Stopwatch:
         before: Callable[[], None] | None = None,
     ) -> list[Timing]:
         """Each replay makes `calls` calls. They take turns in shuffled order, as the clock drifts."""
-        turns = [
-            x for _ in range(rounds) for x in self._order.sample(range(len(replays)), len(replays))
-        ]
+        turns = [x for _ in range(rounds) for x in self._order.sample(range(len(replays)), len(replays))]
         while len(self._events) < 2 * len(turns):
             self._events.append(checked(cu.cuEventCreate(0)))
         laps = list(zip(turns, self._events[::2], self._events[1::2], strict=False))
@@ -70,6 +66,4 @@ class Stopwatch:
         for index, start, stop in laps:
             samples[index].append(checked(cu.cuEventElapsedTime(start, stop)) / 1e3 / calls)
         quartiles = (np.percentile(times, (25, 50, 75)) for times in samples)
-        return [
-            Timing(float(median), float((high - low) / median)) for low, median, high in quartiles
-        ]
+        return [Timing(float(median), float((high - low) / median)) for low, median, high in quartiles]

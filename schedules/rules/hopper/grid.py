@@ -94,12 +94,7 @@ class Walk:
             tile = w.let("tile", tile)
             first_step = begin + self.coordinate(2) * k_steps
             yield Work(
-                number,
-                tile,
-                self._origin(tile),
-                first_step,
-                w.let("steps", steps),
-                w.let("before", before),
+                number, tile, self._origin(tile), first_step, w.let("steps", steps), w.let("before", before)
             )
 
     def overhangs(self, axis: int) -> bool:
@@ -139,16 +134,12 @@ def schedule_tiles(plan: Plan, tiling: Tiling, cluster: Cluster) -> Grid:
     output, partial = plan.stage(plan.dag.name), plan.stage(f"{plan.dag.name}.partial")
     down, across = (
         output.derive(f"clusters_{axis}", ceil_div(extent, tile * blocks))
-        for axis, extent, tile, blocks in zip(
-            AXES, plan.dag.shape, tiling.tile, cluster.extents, strict=True
-        )
+        for axis, extent, tile, blocks in zip(AXES, plan.dag.shape, tiling.tile, cluster.extents, strict=True)
     )
     tiles = output.derive("cluster_tiles", down * across)
     raster = raster_group(plan, down)
     steps = partial.derive("k_steps", ceil_div(plan.dag.depth, tiling.tile_k * cluster.split))
-    partial.require(
-        (cluster.split - 1) * steps * tiling.tile_k < plan.dag.depth, "every slice of k has work"
-    )
+    partial.require((cluster.split - 1) * steps * tiling.tile_k < plan.dag.depth, "every slice of k has work")
 
     persistent = output.knob("persistent", (0, 1), "one block for each SM, looping over tiles")
     stream_k = partial.knob("stream_k", (0, 1), "share the last wave's k steps out among all SMs")
@@ -158,16 +149,12 @@ def schedule_tiles(plan: Plan, tiling: Tiling, cluster: Cluster) -> Grid:
         "persistent blocks are all resident at once",
     )
     output.require(tiling.ping_pong.implies(persistent), "ping-pong needs a loop over tiles")
-    resident = output.derive(
-        "resident", where(cluster.size == 1, 2, 1) * (plan.task.hardware.sms // 2)
-    )
+    resident = output.derive("resident", where(cluster.size == 1, 2, 1) * (plan.task.hardware.sms // 2))
     output.require(
-        persistent.implies((tiles > resident) | stream_k),
-        "a persistent block has more than one tile",
+        persistent.implies((tiles > resident) | stream_k), "a persistent block has more than one tile"
     )
     partial.require(
-        stream_k.implies(persistent & (tiles % resident != 0)),
-        "stream-K evens out a persistent grid",
+        stream_k.implies(persistent & (tiles % resident != 0)), "stream-K evens out a persistent grid"
     )
     partial.require(stream_k.implies(tiles * steps >= resident), "every share of stream-K has work")
     # The fewest blocks that take no more waves: the other SMs would only contend for L2 and power.

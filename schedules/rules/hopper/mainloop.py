@@ -26,9 +26,7 @@ class MainLoop:
     source: Step[str]
 
 
-def main_loop(
-    plan: Plan, tiling: Tiling, grid: Grid, ring: Ring, a: TmaCopy, b: TmaCopy
-) -> MainLoop:
+def main_loop(plan: Plan, tiling: Tiling, grid: Grid, ring: Ring, a: TmaCopy, b: TmaCopy) -> MainLoop:
     instruction = plan.instruction
     wide = instruction.accumulator.storage
     y_bytes = where(tiling.swap, a.bytes, b.bytes)  # Y's slots follow X's
@@ -76,18 +74,13 @@ def main_loop(
         y_tile = ys.describe()
         wgmma = f"wgmma<{n}, {xs.x.transposed:d}, {ys.x.transposed:d}>"
 
-        def issue(
-            sums: IRExpr, slot: IRExpr, band: Any, column: Any, k: IRExpr, add: IRExpr
-        ) -> None:
+        def issue(sums: IRExpr, slot: IRExpr, band: Any, column: Any, k: IRExpr, add: IRExpr) -> None:
             x = xs.advance(x_tile, slot, band * BAND, k * instruction.k)
             w.call(wgmma, sums, x, ys.advance(y_tile, slot, column, k * instruction.k), add)
 
         def overlapped_step(sums: Buffer, slot: IRExpr, work: Work, step: IRExpr) -> None:
             w.call("begin_wgmmas")
-            with (
-                w.unrolled("k", at[tiling.tile_k] // instruction.k) as k,
-                w.unrolled("band", bands) as band,
-            ):
+            with w.unrolled("k", at[tiling.tile_k] // instruction.k) as k, w.unrolled("band", bands) as band:
                 # The first wgmma overwrites, so the sums need no zeroing.
                 issue(sums.ptr_to([band * (n // 2)]), slot, band, 0, k, tirx.any(k > 0, step > 0))
             w.call("commit_wgmmas")
@@ -108,9 +101,7 @@ def main_loop(
                 with w.when(tirx.EQ(part, tirx.const(bands * across - 1))):
                     barriers.release(work.steps_before + step)
                 with w.unrolled("entry", n // 2) as entry:
-                    w.assign(
-                        sums, part * (n // 2) + entry, sums[part * (n // 2) + entry] + rough[entry]
-                    )
+                    w.assign(sums, part * (n // 2) + entry, sums[part * (n // 2) + entry] + rough[entry])
 
         def run(work: Work) -> Buffer:
             sums = w.registers("sums", count, wide)
@@ -122,9 +113,7 @@ def main_loop(
                     w.call("wait_barrier", order.at(work.number % 2), (work.number - 1) // 2 % 2)
             with w.loop("step", work.steps) as step:
                 slot = barriers.wait_until_full(work.steps_before + step)
-                (overlapped_step if instruction.exact_sums else flushed_step)(
-                    sums, slot, work, step
-                )
+                (overlapped_step if instruction.exact_sums else flushed_step)(sums, slot, work, step)
             if order:
                 with w.when(w.lane < 1):
                     w.call("arrive", order.at(1 - work.number % 2))

@@ -68,16 +68,10 @@ class Tiles:
         """wgmma's descriptor of the first slot, from row or column `position` of the tile on."""
         panel = self._panel_bytes if self.x.transposed else CHUNK  # unused when k is contiguous
         start = self.slots.at(0, self._offset(position, 0))
-        return self.w.let(
-            f"{self.x.name}_tile", helper(f"describe_tile<{panel}>", start, returns="int32")
-        )
+        return self.w.let(f"{self.x.name}_tile", helper(f"describe_tile<{panel}>", start, returns="int32"))
 
     def advance(self, descriptor: IRExpr, slot: Any = 0, position: Any = 0, k: Any = 0) -> IRExpr:
-        return (
-            descriptor
-            + slot * (self.slots.item_bytes // CHUNK)
-            + self._offset(position, k) // CHUNK
-        )
+        return descriptor + slot * (self.slots.item_bytes // CHUNK) + self._offset(position, k) // CHUNK
 
     def _offset(self, position: Any, k: Any) -> Any:
         row, column = self.x.stored(position, k)
@@ -92,19 +86,13 @@ class TmaCopy:
     tiles: Step[Tiles]
 
 
-def stage_shared(
-    plan: Plan, x: Operand, tiling: Tiling, cluster: Cluster, grid: Grid, ring: Ring
-) -> TmaCopy:
+def stage_shared(plan: Plan, x: Operand, tiling: Tiling, cluster: Cluster, grid: Grid, ring: Ring) -> TmaCopy:
     stage = plan.stage(f"{x.name}.shared")
     sharers = cluster.extents[1 - x.axis]
-    evict_first = stage.knob(
-        "evict_first", (0, 1), "hint to L2 that the tile will not be read again"
-    )
+    evict_first = stage.knob("evict_first", (0, 1), "hint to L2 that the tile will not be read again")
     rows, columns = x.stored(tiling.tile[x.axis], tiling.tile_k)
     if x.transposed:
-        stage.require(
-            columns * x.dtype.size % PANEL_ROW == 0, "a transposed tile is whole panels wide"
-        )
+        stage.require(columns * x.dtype.size % PANEL_ROW == 0, "a transposed tile is whole panels wide")
     stage.require(rows % (ATOM_ROWS * sharers) == 0, "each block fetches whole 8-row swizzle atoms")
     elements = stage.derive("elements", rows * columns)
     size = stage.derive("bytes", elements * x.dtype.size * ring.stages)
@@ -125,7 +113,5 @@ def stage_shared(
         sizes = at[tiling.tile_k], at[rows], box[0], at[sharers]
         return Tiles(w, x, slots, tensor_map, *sizes, part, peers, at[evict_first])
 
-    load = Load(
-        elements, columns * x.dtype.size, PANEL_ROW, CHUNK // x.dtype.size, 1, sharers, evict_first
-    )
+    load = Load(elements, columns * x.dtype.size, PANEL_ROW, CHUNK // x.dtype.size, 1, sharers, evict_first)
     return TmaCopy(load, size, tiles)

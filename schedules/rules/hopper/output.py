@@ -48,9 +48,7 @@ class Results:
         with w.unrolled("fragment", self.bands * self.across) as fragment:
             self.store_fragment(work, sums, fragment * 4, warp, fragment)
 
-    def store_fragment(
-        self, work: Work, sums: Buffer, first: Any, warp: IRExpr, fragment: IRExpr
-    ) -> None:
+    def store_fragment(self, work: Work, sums: Buffer, first: Any, warp: IRExpr, fragment: IRExpr) -> None:
         """Store sums[first : first + 4], which hold that fragment of that warp, from registers."""
         w, (rows, columns) = self.w, self.plan.dag.shape
         output, dtype = w.tensors[self.plan.dag.name], self.plan.task.problem.out_dtype
@@ -85,18 +83,10 @@ class Results:
 
     def _corner(self, warp: IRExpr, fragment: IRExpr) -> tuple[IRExpr, IRExpr]:
         band = warp // GROUP_WARPS * self.bands + fragment // self.across
-        return (
-            band * BAND + warp % GROUP_WARPS * FRAGMENT_ROWS,
-            fragment % self.across * FRAGMENT_COLUMNS,
-        )
+        return (band * BAND + warp % GROUP_WARPS * FRAGMENT_ROWS, fragment % self.across * FRAGMENT_COLUMNS)
 
-    def _position(
-        self, work: Work, warp: IRExpr, fragment: IRExpr, entry: IRExpr
-    ) -> tuple[IRExpr, IRExpr]:
-        (top, left), (down, right) = (
-            self._corner(warp, fragment),
-            fragment_position(self.w.lane, entry),
-        )
+    def _position(self, work: Work, warp: IRExpr, fragment: IRExpr, entry: IRExpr) -> tuple[IRExpr, IRExpr]:
+        (top, left), (down, right) = (self._corner(warp, fragment), fragment_position(self.w.lane, entry))
         x, y = top + down, left + right
         return work.origin[0] + (y if self.swap else x), work.origin[1] + (x if self.swap else y)
 
@@ -124,16 +114,12 @@ class Results:
             def place(row: IRExpr, column: IRExpr) -> IRExpr:
                 byte = column * dtype.size
                 chunk = swizzled(row, byte // CHUNK, staging.row_bytes)
-                return staging.pieces.at(
-                    slot, row * staging.row_bytes + chunk * CHUNK + byte % CHUNK
-                )
+                return staging.pieces.at(slot, row * staging.row_bytes + chunk * CHUNK + byte % CHUNK)
 
             if dtype.size == 2:
                 with w.unrolled("square", per_piece // 2) as square:
                     row = place(w.lane % 16, square * 16 + w.lane // 16 * 8)
-                    w.call(
-                        f"store_matrices<{dtype == BFLOAT16:d}>", row, values.ptr_to([square * 8])
-                    )
+                    w.call(f"store_matrices<{dtype == BFLOAT16:d}>", row, values.ptr_to([square * 8]))
             else:
                 with w.unrolled("pair", per_piece * 2) as pair:
                     w.call(
@@ -166,20 +152,15 @@ def stage_output(plan: Plan, tiling: Tiling, cluster: Cluster, grid: Grid) -> Ou
     stage = plan.stage(f"{plan.accumulator_name}.shared")
     aligned = dag.shape[1] * dtype.size % CHUNK == 0  # TMA's rule for rows
     slots = stage.knob(
-        "slots",
-        (0, 1, 2, 4) if aligned else (0,),
-        "TMA-store buffers for a warp; 0 stores from registers",
+        "slots", (0, 1, 2, 4) if aligned else (0,), "TMA-store buffers for a warp; 0 stores from registers"
     )
     width = tiling.y_rows * dtype.size
     staged = slots > 0
     stage.require(
-        staged.implies((tiling.swap == 0) & (cluster.split == 1)),
-        "a warp stages rows that it holds whole",
+        staged.implies((tiling.swap == 0) & (cluster.split == 1)), "a warp stages rows that it holds whole"
     )
     stage.require(staged.implies(width % 32 == 0), "a staged row is a multiple of 32 bytes")
-    row_bytes = stage.derive(
-        "row_bytes", where(width % 128 == 0, 128, where(width % 64 == 0, 64, 32))
-    )
+    row_bytes = stage.derive("row_bytes", where(width % 128 == 0, 128, where(width % 64 == 0, 64, 32)))
     pieces = tiling.consumers * GROUP_WARPS * slots
     size = stage.derive("bytes", pieces * FRAGMENT_ROWS * row_bytes)
 

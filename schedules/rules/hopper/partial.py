@@ -27,9 +27,7 @@ class Partial:
     finish: Step[Callable[[Work, Buffer], None]]  # takes a run's sums all the way to the output
 
 
-def stage_partial(
-    plan: Plan, tiling: Tiling, cluster: Cluster, grid: Grid, output: Output
-) -> Partial:
+def stage_partial(plan: Plan, tiling: Tiling, cluster: Cluster, grid: Grid, output: Output) -> Partial:
     stage, split = plan.stage(f"{plan.dag.name}.partial"), cluster.split
     wide = plan.instruction.accumulator.storage
     fragments = tiling.storing_warps * tiling.fragments
@@ -97,16 +95,12 @@ def stage_partial(
         with w.when(work.first_step > 0):
             with w.unrolled("fragment", per_warp) as fragment:
                 w.call(
-                    "put_sums",
-                    left.ptr_to([w.block, warp, fragment, w.lane, 0]),
-                    sums.ptr_to([fragment * 4]),
+                    "put_sums", left.ptr_to([w.block, warp, fragment, w.lane, 0]), sums.ptr_to([fragment * 4])
                 )
             w.call("raise_flag", flags.ptr_to([w.block, warp]))
         with w.otherwise():
             last = walk.share_holding((work.tile + 1) * walk.k_steps - 1)
-            with w.loop(
-                "helper", tirx.Select(work.steps < walk.k_steps, last - walk.cluster, 0)
-            ) as later:
+            with w.loop("helper", tirx.Select(work.steps < walk.k_steps, last - walk.cluster, 0)) as later:
                 peer = w.let("peer", w.block + (later + 1) * size)
                 w.call("take_flag", flags.ptr_to([peer, warp]))
                 with w.unrolled("fragment", per_warp) as fragment:

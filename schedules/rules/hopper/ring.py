@@ -25,9 +25,7 @@ class Barriers:
     first_sharer: IRExpr
 
     def _locate(self, step: IRExpr) -> tuple[IRExpr, IRExpr]:
-        slot, lap = (
-            helper(f"ring_{x}<{self.stages}>", step, returns="int32") for x in ("slot", "lap")
-        )
+        slot, lap = (helper(f"ring_{x}<{self.stages}>", step, returns="int32") for x in ("slot", "lap"))
         return self.w.let("slot", slot), lap
 
     def wait_until_empty(self, step: IRExpr) -> IRExpr:

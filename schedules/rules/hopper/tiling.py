@@ -61,9 +61,7 @@ class Cluster:
 def check_operands(plan: Plan) -> None:
     for x in plan.dag.operands:
         if not x.in_memory:
-            raise InputError(
-                f"the hopper family cannot take {x.name}: TMA copies only stored tensors"
-            )
+            raise InputError(f"the hopper family cannot take {x.name}: TMA copies only stored tensors")
         if x.contiguous * x.dtype.size % CHUNK:
             raise InputError(
                 f"the hopper family cannot take {x.name}: TMA needs rows of a multiple of 16 bytes, "
@@ -76,19 +74,13 @@ def tile_output(plan: Plan) -> Tiling:
     instruction = plan.instruction
     rows, columns = (
         output.knob(
-            f"tile_{axis}",
-            sizes_up_to(extent, range(8, 257, 8), BAND),
-            f"a block's extent along {axis}",
+            f"tile_{axis}", sizes_up_to(extent, range(8, 257, 8), BAND), f"a block's extent along {axis}"
         )
         for axis, extent in zip(AXES, plan.dag.shape, strict=True)
     )
-    swap = stage.knob(
-        "swap", (0, 1), "compute the transpose, so that a small M is not padded to 64"
-    )
+    swap = stage.knob("swap", (0, 1), "compute the transpose, so that a small M is not padded to 64")
     consumers = stage.knob("consumers", (1, 2, 3), "warpgroups that multiply")
-    ping_pong = stage.knob(
-        "ping_pong", (0, 1), "consumers take whole tiles in turn, hiding the epilogue"
-    )
+    ping_pong = stage.knob("ping_pong", (0, 1), "consumers take whole tiles in turn, hiding the epilogue")
     stage.require(ping_pong.implies(consumers == 2), "ping-pong takes two consumers")
     groups = stage.derive("groups", where(ping_pong, 1, consumers))
     x_rows = stage.derive("x_rows", where(swap, columns, rows))
@@ -96,13 +88,9 @@ def tile_output(plan: Plan) -> Tiling:
     bands = stage.derive("bands", ceil_div(x_rows, BAND * groups))
     # A thin tile fetches only its own rows. wgmma reads on past them, and those sums are dropped.
     thin = (x_rows < BAND) & (x_rows % FRAGMENT_ROWS == 0) & (consumers == 1)
-    stage.require(
-        thin | (bands * BAND * groups == x_rows), "each consumer takes whole 64-row wgmmas"
-    )
+    stage.require(thin | (bands * BAND * groups == x_rows), "each consumer takes whole 64-row wgmmas")
     tile_warps = groups * GROUP_WARPS
-    storing_warps = stage.derive(
-        "storing_warps", minimum(tile_warps, ceil_div(x_rows, FRAGMENT_ROWS))
-    )
+    storing_warps = stage.derive("storing_warps", minimum(tile_warps, ceil_div(x_rows, FRAGMENT_ROWS)))
 
     per_panel = PANEL_ROW // instruction.operand.size
     panels = stage.knob("panels", (1, 2, 4, 8), "128-byte steps of k in one stage")
@@ -122,15 +110,12 @@ def tile_output(plan: Plan) -> Tiling:
     stage.require(registers <= pick(consumers - 1, GROWN_REGISTERS), "the sums fit in registers")
     # ptxas holds each single instruction to the launch's limit, whatever setmaxnreg will grant.
     stage.require(
-        wgmma_n // 2 + 26 <= pick(consumers - 1, LAUNCH_REGISTERS),
-        "one wgmma fits in the launch's registers",
+        wgmma_n // 2 + 26 <= pick(consumers - 1, LAUNCH_REGISTERS), "one wgmma fits in the launch's registers"
     )
     roomy = registers + 28 <= pick(consumers - 1, LAUNCH_REGISTERS)  # room for an epilogue too
     regrow = stage.derive("regrow", where(roomy, 0, consumers > 1))
     # setmaxnreg works on whole warpgroups; without it one warp is enough for the producer.
-    threads = output.derive(
-        "threads", (consumers * GROUP_WARPS + where(regrow, GROUP_WARPS, 1)) * WARP
-    )
+    threads = output.derive("threads", (consumers * GROUP_WARPS + where(regrow, GROUP_WARPS, 1)) * WARP)
     fragments = stage.derive("fragments", bands * ceil_div(y_rows, 8))
     return Tiling(
         tile=(rows, columns),
@@ -154,9 +139,7 @@ def tile_output(plan: Plan) -> Tiling:
 def form_cluster(plan: Plan, tiling: Tiling) -> Cluster:
     """Neighbouring blocks share an operand's tile by multicast, or a tile's k by split-K."""
     partial = plan.stage(f"{plan.dag.name}.partial")
-    split = partial.knob(
-        "split", range(1, MAX_CLUSTER + 1), "blocks of a cluster that share a tile's k"
-    )
+    split = partial.knob("split", range(1, MAX_CLUSTER + 1), "blocks of a cluster that share a tile's k")
     extents = []
     for x, tile, extent in zip(plan.dag.operands[::-1], tiling.tile, plan.dag.shape, strict=True):
         stage = plan.stage(f"{x.name}.shared")

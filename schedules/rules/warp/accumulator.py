@@ -59,8 +59,7 @@ def stage_accumulator(plan: Plan, tiling: Tiling) -> Accumulator:
     for axis, tile, warps, size in zip(AXES, tiling.tile, tiling.warps, (m, n), strict=True):
         fragments.append(stage.derive(f"fragments_{axis}", tile // (warps * size)))
         plan.stage(f"{stage.name}.shared").require(
-            fragments[-1] * size * warps == tile,
-            f"the warps' tiles make up the block's along {axis}",
+            fragments[-1] * size * warps == tile, f"the warps' tiles make up the block's along {axis}"
         )
 
     k1 = stage.knob("k1", (1, 2, 4, 8), "extent of the middle k loop")
@@ -115,15 +114,7 @@ def stage_accumulator(plan: Plan, tiling: Tiling) -> Accumulator:
 
     k_tiles = tile_k, k2 * instruction.k, instruction.k
     return Accumulator(
-        (m, n),
-        (fragments[0], fragments[1]),
-        k_tiles,
-        k0,
-        stages,
-        prefetch,
-        registers,
-        loops,
-        tensorize,
+        (m, n), (fragments[0], fragments[1]), k_tiles, k0, stages, prefetch, registers, loops, tensorize
     )
 
 

@@ -74,27 +74,20 @@ def stage_shared(
     stage.require(vector.divides(x.contiguous), "loads stay aligned and within a row")
     bypass = stage.knob("bypass_l1", (0, 1), "cp.async goes from L2 straight to shared memory")
     stage.require(
-        bypass.implies((vector == chunk) & (acc.stages > 1)),
-        "only a 16-byte cp.async can bypass L1",
+        bypass.implies((vector == chunk) & (acc.stages > 1)), "only a 16-byte cp.async can bypass L1"
     )
     offset = stage.knob("offset", [n * chunk for n in range(4)], "elements added to each row")
 
-    rows, columns = x.stored(
-        tiling.tile[x.axis], stage.derive("k", pick(position, acc.k_tiles[:2]))
-    )
+    rows, columns = x.stored(tiling.tile[x.axis], stage.derive("k", pick(position, acc.k_tiles[:2])))
     elements = stage.derive("elements", rows * columns)
     pitch = stage.derive("pitch", columns + offset)
     size = stage.derive("bytes", rows * pitch * x.dtype.size * acc.stages)
     swizzle: Term = 0
     if plan.instruction.unit == "mma":  # wmma's loads take a pitch and nothing else
-        swizzle = stage.knob(
-            "swizzle", (0, 1), "permute a row's 16-byte chunks, in place of an offset"
-        )
+        swizzle = stage.knob("swizzle", (0, 1), "permute a row's 16-byte chunks, in place of an offset")
         width = columns * x.dtype.size
         whole = width.among([32, 64]) | (width % 128 == 0)
-        stage.require(
-            swizzle.implies((offset == 0) & whole), "a swizzle permutes whole, unpadded rows"
-        )
+        stage.require(swizzle.implies((offset == 0) & whole), "a swizzle permutes whole, unpadded rows")
 
     @Step
     def place(at: Bound) -> dict[str, SharedLayout]:
@@ -104,15 +97,11 @@ def stage_shared(
         sch.compute_inline(sch.get_sblock(f"{x.name}_tile"))
         # First in its loop, so that both operands' copies share one pair of barriers.
         sch.compute_at(block, nest.k_levels[at[position]], preserve_unit_loops=True, index=0)
-        sch.annotate(
-            by_threads(sch, block, at[tiling.warp_count], at[vector], at[unroll]), COPY, at[bypass]
-        )
+        sch.annotate(by_threads(sch, block, at[tiling.warp_count], at[vector], at[unroll]), COPY, at[bypass])
         # storage_align rounds the stride up to `offset` modulo `factor`; it does not add it.
         sch.storage_align(block, 0, axis=0, factor=at[pitch], offset=0)
         name = sch.get(block).writes[0].source.name
         return {name: SharedLayout(slots=at[acc.stages], swizzle=bool(at[swizzle]))}
 
-    load = Load(
-        elements, columns * x.dtype.size, pitch * x.dtype.size, vector, swizzle, bypass_l1=bypass
-    )
+    load = Load(elements, columns * x.dtype.size, pitch * x.dtype.size, vector, swizzle, bypass_l1=bypass)
     return SharedCopy(load, size, place)

@@ -50,9 +50,7 @@ def stage_output(plan: Plan, tiling: Tiling, acc: Accumulator) -> Output:
         spill = sch.cache_write(nest.product, 0, fragment_scope(plan.instruction, "accumulator"))
         sch.reverse_compute_at(spill, nest.warp, preserve_unit_loops=True)
         down, across, fragment = by_fragments(sch, spill, at[acc.shape[0]], at[acc.shape[1]])
-        sch.reverse_compute_at(
-            copy, (nest.grid, nest.warp, down)[at[position]], preserve_unit_loops=True
-        )
+        sch.reverse_compute_at(copy, (nest.grid, nest.warp, down)[at[position]], preserve_unit_loops=True)
         if at[tiling.split] > 1:
             _add_slices(sch, sch.get_sblock(dag.name), at[vector])
         else:

@@ -48,7 +48,5 @@ def _split_k(plan: Plan, outputs: Expr) -> Expr:
     """Several blocks sum a slice of k each. A second kernel adds their results, in order."""
     stage = plan.stage(f"{plan.dag.name}.partial")
     split = stage.knob("split", SPLITS, "blocks that share one tile's k")
-    stage.require(
-        (split == 1) | (split * outputs <= MAX_WORKSPACE), "the workspace fits in 256 MiB"
-    )
+    stage.require((split == 1) | (split * outputs <= MAX_WORKSPACE), "the workspace fits in 256 MiB")
     return split
