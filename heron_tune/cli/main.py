@@ -8,6 +8,7 @@ import sys
 from types import FrameType
 
 from heron_tune import HeronTuneError, InputError
+from heron_tune.measure.no_torch import keep_torch_out
 from heron_tune.text import printable
 
 from .arguments import parse_arguments
@@ -30,8 +31,6 @@ class _Notes(logging.Handler):
 
 
 def main(argv: list[str] | None = None) -> int:
-    from heron_tune.measure.worker import keep_torch_out
-
     keep_torch_out()
     signal.signal(signal.SIGTERM, _terminate)
     logging.getLogger("heron_tune").handlers = [_Notes()]

@@ -20,6 +20,8 @@ from typing import Any, TypeVar
 
 from heron_tune.schedules.errors import HeronTuneError
 
+from .no_torch import keep_torch_out
+
 T = TypeVar("T")
 
 START_TIMEOUT = 300.0
@@ -161,8 +163,3 @@ def serve(descriptor: str, parent: str, preload: str) -> None:
                 connection.send((error, None))
             except Exception as error:
                 connection.send((RemoteError(f"{type(error).__name__}: {error}"), None))
-
-
-def keep_torch_out() -> None:
-    """TVM imports PyTorch wherever it is installed, which costs seconds and 500 MB."""
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]

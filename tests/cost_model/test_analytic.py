@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+
+from heron_tune.cost_model.analytic import roofline_seconds
+from heron_tune.cost_model.batch import evaluate_geometry
+from heron_tune.cost_model.features import features_of
+from heron_tune.cost_model.phases import five_phases
+from heron_tune.schedules.families import plan_for, plans_for
+from heron_tune.schedules.hardware import PRESETS
+from heron_tune.schedules.space import Sampler
+from tests.helpers import config_with, gemm
+
+
+def test_the_five_phases_of_a_point_that_heron_chose():
+    """One warp with 64 fragments, and 16x16 shared tiles."""
+    plan, accumulator = plan_for(gemm(1024, 1024, 1024), "wmma"), "dense.wmma.accumulator"
+    knobs = dict.fromkeys(["dense.tile_i", "dense.tile_j", f"{accumulator}.m", f"{accumulator}.n"], 16)
+    knobs |= {"A.shared.offset": 16, "B.shared.vectorize": 4, "B.shared.offset": 24, "dense.vectorize": 4}
+    point = plan.space.valid_point(knobs)
+    phases = five_phases(plan, evaluate_geometry(plan, plan.space.evaluate([point])))
+    assert (phases.load_a.sweeps, phases.load_b.sweeps) == (8, 2)
+    assert (phases.load_a.p_load, phases.load_b.p_load, phases.p_store) == (0.125, 0.5, 0.5)
+    assert (phases.load_a.thread_util, phases.load_b.thread_util, phases.p_align) == (1, 1, 1)
+
+    tall = (1024, *point[1:])
+    assert plan.space.evaluate([tall])[plan.space.variable(f"{accumulator}.registers")] == 512
+    assert [rule.reason for rule in plan.space.violations(tall)] == ["fragments fit in registers"]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "tflops"), [("t4", 65), ("a100", 312), ("rtx3080", 59.5), ("rtx4090", 165.2)]
+)
+def test_presets_give_the_published_peak(gpu, tflops):
+    assert PRESETS[gpu].peak_flops(2) / 1e12 == pytest.approx(tflops, rel=0.01)
+
+
+@pytest.mark.parametrize("gpu", PRESETS)
+@pytest.mark.parametrize("shape", [(1, 8, 1), (16, 4096, 14336), (4096, 4096, 4096)])
+@pytest.mark.parametrize("cold", [False, True])
+def test_no_estimate_beats_the_roofline(gpu, shape, cold):
+    for plan in plans_for(gemm(*shape, gpu=gpu), "auto"):
+        features = features_of(plan, Sampler(plan.space).sample(np.random.default_rng(0), 500), cold)
+        assert np.isfinite(features.matrix).all()
+        assert features.estimate.min() >= roofline_seconds(plan.task, cold)
+
+
+@pytest.mark.parametrize(
+    "worse",
+    [
+        {"A.shared.vectorize": 1, "A.shared.bypass_l1": 0},
+        {"A.shared.swizzle": 0},
+        {"dense.tile_i": 32, "dense.tile_j": 32},
+    ],
+)
+def test_known_mistakes_are_estimated_to_be_slower(worse):
+    plan = plan_for(gemm(4096, 4096, 4096, gpu="rtx4090"), "mma")
+    good = config_with(
+        plan, tile_i=128, tile_j=128, warps_i=2, warps_j=2, k1=4, k2=1, stages=3, swizzle=1, bypass_l1=1,
+        prefetch=1, split=1, unroll=16,
+    )  # fmt: skip
+    points = np.array([plan.space.valid_point(x) for x in (good, good | worse)])
+    fast, slow = features_of(plan, points, cold=False).estimate
+    assert fast < slow

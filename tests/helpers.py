@@ -1,0 +1,86 @@
+"""Short ways to the tasks, points and commands that many tests need."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from heron_tune.records import Record
+from heron_tune.schedules.dtypes import OUTPUTS, dtype_named
+from heron_tune.schedules.families import plan_for
+from heron_tune.schedules.hardware import preset
+from heron_tune.schedules.ops.base import Problem
+from heron_tune.schedules.space import Sampler
+from heron_tune.schedules.space.solver import Solver
+from heron_tune.schedules.task import Task
+from heron_tune.trial import Candidate, Cause, Failure, Outcome
+
+ROOT = Path(__file__).parents[1]
+FAMILIES = ("wmma", "mma", "hopper")
+HERON_TUNE = [sys.executable, "-m", "heron_tune"]
+# So that commands find the checkout even where it is not installed, and never find a GPU.
+ENVIRONMENT = {
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+    "CUDA_VISIBLE_DEVICES": "",
+}
+
+
+def gemm(m, k, n, dtype="fp16", out=None, gpu="h100", **options):
+    operand = dtype_named(dtype)
+    problem = Problem("gemm", (m, k, n), operand, dtype_named(out) if out else OUTPUTS[operand][0], **options)
+    return Task(problem, preset(gpu) if isinstance(gpu, str) else gpu)
+
+
+def random_configs(plan, count, seed=0):
+    points = Sampler(plan.space).sample(np.random.default_rng(seed), count)
+    assert len(points) == count
+    return [plan.space.config(point) for point in points]
+
+
+def random_candidates(task, family, count, seed=0):
+    return [Candidate(task, family, x) for x in random_configs(plan_for(task, family), count, seed)]
+
+
+def config_with(plan, **pins):
+    """A valid point in which every knob whose name ends in a keyword has that keyword's value."""
+    named = {
+        knob.name: value
+        for label, value in pins.items()
+        for knob in plan.space.knobs
+        if knob.name.endswith(f".{label}")
+    }
+    assert {name.rpartition(".")[2] for name in named} == set(pins)
+    point = Solver(plan.space).nearest(plan.space.point(random_configs(plan, 1)[0]), named)
+    assert point, f"no valid point has {pins}"
+    return plan.space.config(point)
+
+
+def record_of(candidate, seconds, source="measured", cache="warm"):
+    """A failure, if `seconds` is None."""
+    outcome = (
+        Outcome(seconds, 0.01) if seconds else Outcome(failure=Failure(Cause.WRONG_RESULT, "3 are wrong"))
+    )
+    return Record.of(candidate, outcome, "0" * 16, cache, source)
+
+
+def run(command, cwd):
+    return subprocess.run(
+        list(map(str, command)), cwd=cwd, env=os.environ | ENVIRONMENT, capture_output=True, text=True
+    )
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False

@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+from tvm import te
+
+from heron_tune import InputError
+from heron_tune.schedules.dag import match
+from heron_tune.schedules.dtypes import FLOAT16
+from heron_tune.schedules.emulator.machine import run_program
+from heron_tune.schedules.families import FAMILIES
+from heron_tune.schedules.instructions import instruction_for
+from heron_tune.schedules.ops.testdata import make_test_data
+from heron_tune.schedules.plan import Plan
+from tests.helpers import config_with, gemm
+
+M, K, N = 40, 72, 24
+A, B = te.placeholder((M, K), "float16", "A"), te.placeholder((N, K), "float16", "B")
+
+
+def product(left=lambda i, j, k: A[i, k], right=lambda i, j, k: B[j, k], reduce=te.sum):
+    k = te.reduce_axis((0, K), "k")
+
+    def element(i, j):
+        return reduce(left(i, j, k).astype("float32") * right(i, j, k).astype("float32"), axis=k)
+
+    return te.compute((M, N), element, name="sums")
+
+
+def rounded(element):
+    return te.compute((M, N), lambda i, j: element(i, j).astype("float16"), name="dense")
+
+
+def plan_of(output, family):
+    instruction = instruction_for(FAMILIES[family].unit, FLOAT16)
+    plan = Plan(gemm(M, K, N), family, match([A, B], output, FLOAT16), instruction)
+    FAMILIES[family].declare(plan)
+    return plan
+
+
+def test_operands_are_told_apart_by_their_axes_and_not_by_their_order():
+    dag = match([A, B], rounded(product(lambda i, j, k: B[j, k], lambda i, j, k: A[i, k])), FLOAT16)
+    assert (dag.a.name, dag.b.name, dag.shape, dag.depth) == ("A", "B", (M, N), K)
+
+
+def between_elementwise_stages():
+    halved = te.compute((M, K), lambda i, k: A[i, k] * te.const(0.5, "float16"), name="halved")
+    sums = product(left=lambda i, j, k: halved[i, k])
+    shifted = te.compute((M, N), lambda i, j: sums[i, j] + 1.0, name="shifted")
+    return rounded(shifted)
+
+
+@pytest.mark.parametrize("family", ["wmma", "mma"])
+@pytest.mark.parametrize("stages", [1, 2])
+def test_elementwise_stages_on_both_sides_are_inlined(family, stages):
+    plan = plan_of(between_elementwise_stages(), family)
+    data = make_test_data(plan.task)
+    output = run_program(plan.lower(config_with(plan, stages=stages)), data.inputs)
+    np.testing.assert_allclose(output, data.expected / 2 + 1, atol=3e-3)
+
+
+def test_tma_cannot_take_an_inlined_producer():
+    with pytest.raises(InputError, match="TMA copies only stored tensors"):
+        plan_of(between_elementwise_stages(), "hopper")
+
+
+@pytest.mark.parametrize(
+    ("output", "message"),
+    [
+        (lambda: rounded(lambda i, j: A[i, j]), "exactly one reduction"),
+        (lambda: rounded(lambda i, j: product()[i, j] + product()[i, j]), "exactly one reduction"),
+        (lambda: rounded(lambda i, j: product()[0, j]), "must be elementwise"),
+        (lambda: rounded(product(reduce=te.max)), "sum of products"),
+        (lambda: rounded(product(right=lambda i, j, k: A[i, k])), "row by a float16 column"),
+        (lambda: te.compute((M,), lambda i: A[i, 0], name="dense"), "two axes"),
+    ],
+)
+def test_a_dag_that_is_not_a_product_is_refused_with_the_reason(output, message):
+    with pytest.raises(InputError, match=message):
+        match([A, B], output(), FLOAT16)

@@ -1,0 +1,110 @@
+"""Kernels of every family are correct on the CPU, and the emulator notices when they are not."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import tvm
+from tvm import tirx
+
+from heron_tune.schedules.emulator import Fault, check_on_cpu
+from heron_tune.schedules.emulator.machine import run_program
+from heron_tune.schedules.families import plan_for, plans_for
+from heron_tune.schedules.lowering import ir
+from heron_tune.schedules.ops.testdata import make_test_data
+from tests.helpers import config_with, gemm, random_configs
+
+TASKS = [
+    gemm(1, 1, 1),
+    gemm(1, 512, 131),
+    gemm(67, 131, 37, out="fp32"),
+    gemm(1024, 1024, 1024),
+    gemm(136, 200, 72, "bf16", layout="TN", epilogue=("bias", "gelu")),
+    gemm(75, 136, 88, layout="NN", epilogue=("gelu_tanh", "residual")),
+    gemm(104, 136, 77, layout="TT", epilogue=("silu",)),
+    gemm(99, 272, 120, "int8", epilogue=("bias", "relu")),
+    gemm(99, 528, 120, "fp8"),
+    gemm(70, 100, 90, "tf32"),
+    gemm(130, 96, 70, gpu="t4"),
+]
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [x for task in TASKS for x in plans_for(task, "auto")],
+    ids=lambda x: f"{x.family} {x.task.problem}",
+)
+def test_random_points_are_correct(plan):
+    for config in random_configs(plan, 2):
+        checked = check_on_cpu(plan, config)
+        assert all(small <= large for small, large in zip(checked.args, plan.task.problem.args, strict=True))
+
+
+SMALL = {"tile_i": 64, "tile_j": 64}
+TECHNIQUES = [
+    ("wmma", {"m": 32, "stages": 3, "prefetch": 1}),
+    ("wmma", {"m": 8, "stages": 1}),
+    ("mma", {"swizzle": 1, "bypass_l1": 1, "prefetch": 1, "raster": 2}),
+    ("mma", {"split": 3}),
+    ("hopper", {"swap": 1, "split": 4}),
+    ("hopper", {"multicast": 2, "slots": 2}),
+    ("hopper", {"ping_pong": 1, "stream_k": 0, "slots": 1}),
+    ("hopper", {"stream_k": 1}),
+    ("hopper", {"tile_i": 16, "swap": 0}),
+]
+
+
+@pytest.mark.parametrize(("family", "pins"), TECHNIQUES, ids=str)
+def test_each_technique_is_correct_on_a_ragged_shape_scaled_down(family, pins):
+    plan = plan_for(gemm(2003, 1000, 3000), family)
+    m, k, n = check_on_cpu(plan, config_with(plan, **SMALL | pins)).args
+    assert m * k * n < 10**8
+    assert (m % 16, k % 16, n % 16) == (2003 % 16, 1000 % 16, 3000 % 16)
+
+
+def without(program, helper):
+    def visit(statement):
+        call = statement.value
+        gone = ir.is_call(call, "tirx.call_extern") and call.args[0].value.partition("<")[0] == helper
+        return tirx.Evaluate(0) if gone else statement
+
+    functions = {
+        name: function.with_body(ir.rewrite(function.body, tirx.Evaluate, visit))
+        for name, function in program.module.functions.items()
+    }
+    return dataclasses.replace(program, module=tvm.IRModule(functions))
+
+
+def is_correct(program):
+    data = make_test_data(program.task)
+    try:
+        return np.allclose(run_program(program, data.inputs), data.expected, data.relative, data.absolute)
+    except Fault:
+        return False
+
+
+@pytest.mark.parametrize(
+    ("family", "helper"),
+    [
+        ("wmma", "sync_block"),
+        ("mma", "wait_copies"),
+        ("mma", "commit_copies"),
+        ("hopper", "wait_barrier"),
+        ("hopper", "arrive"),
+        ("hopper", "wait_wgmmas"),
+        ("hopper", "wait_stores"),
+    ],
+)
+def test_a_missing_barrier_or_wait_is_noticed(family, helper):
+    plan = plan_for(gemm(64, 512, 64), family)
+    pins = {"slots": 1, "panels": 1, "split": 1} if family == "hopper" else {"warps_i": 2, "vectorize": 4}
+    program = plan.lower(config_with(plan, **SMALL, stages=2, **pins))
+    assert is_correct(program)
+    assert not is_correct(without(program, helper))
+
+
+def test_a_read_past_a_tensor_is_noticed():
+    plan = plan_for(gemm(64, 64, 64), "mma")
+    inputs = make_test_data(plan.task).inputs
+    with pytest.raises(Fault, match="outside A"):
+        run_program(plan.lower(random_configs(plan, 1)[0]), {**inputs, "A": inputs["A"][:-1]})

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+
+from heron_tune.cost_model.learned import CostModel, Training
+from heron_tune.measure.estimate_runner import estimates
+from heron_tune.schedules.families import plan_for, plans_for
+from heron_tune.search import METHODS, Portfolio, breeding
+from heron_tune.search.ground import Ground
+from tests.helpers import config_with, gemm
+
+TASK = gemm(2000, 1000, 3000)
+
+
+def search(plans, method, rounds, seconds_of, seed=0, size=32):
+    portfolio, tried = Portfolio(plans, method, False, Training(), np.random.default_rng(seed)), []
+    for _ in range(rounds):
+        batch = portfolio.propose(size)
+        for candidate, seconds in zip(batch, seconds_of(batch), strict=True):
+            portfolio.observe(candidate, seconds)
+            tried.append((candidate, seconds))
+    return tried
+
+
+def quirky(batch):
+    """A GPU with a taste that the analytic model does not share."""
+    return [
+        seconds * (1 + 0.6 * (x.config["dense.tile_i"] != 64) + 0.4 * (x.config["dense.raster"] != 4))
+        for x, seconds in zip(batch, estimates(batch, cold=False), strict=True)
+    ]
+
+
+def distinct(tried):
+    return {(x.family, *x.config.values()) for x, _ in tried}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_proposals_are_valid_distinct_and_fixed_by_the_seed(method):
+    plans = [plan_for(TASK, "hopper")]
+    first, again, other = (search(plans, method, 3, quirky, seed) for seed in (0, 0, 1))
+    assert all(plans[0].space.allows(candidate.config) for candidate, _ in first)
+    assert len(distinct(first)) == 96
+    assert first == again != other
+
+
+def test_cga_learns_from_measurements_and_beats_crand():
+    cga, crand = (search([plan_for(TASK, "mma")], method, 6, quirky) for method in ("CGA", "CRAND"))
+    winner, best = min(cga, key=lambda trial: trial[1])
+    assert best < 0.7 * min(seconds for _, seconds in crand)
+    assert (winner.config["dense.tile_i"], winner.config["dense.raster"]) == (64, 4)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_small_space_is_tried_to_its_last_point(method):
+    plan = plan_for.__wrapped__(TASK, "mma")  # a copy of our own, to narrow
+    fixed = config_with(plan, swizzle=0)
+    for knob in plan.space.knobs:
+        if knob.name not in ("dense.raster", "dense.unroll", "dense.vectorize"):
+            plan.stage("dense").require(knob == fixed[knob.name], "pinned")
+    size = len(Ground(CostModel(plan, False, Training()), None).solver.enumerate({}, 1000))
+    tried = search([plan], method, 4, quirky)
+    assert 32 < len(tried) == len(distinct(tried)) == size < 96
+
+
+def test_trials_go_to_the_family_that_measures_fastest():
+    def mma_wins(batch):
+        return [1e-4 if x.family == "mma" else 3e-4 for x in batch]
+
+    families = [x.family for x, _ in search(plans_for(TASK, "auto"), "CRAND", 4, mma_wins)]
+    assert set(families[:32]) == {"wmma", "mma", "hopper"}
+    assert families[:32].count("hopper") > 16  # on the analytic model's word
+    assert families[32:].count("mma") > 90
+
+
+@pytest.mark.parametrize("guesses", [breeding.GUESSES, 1], ids=["numpy", "cp-sat"])
+def test_children_take_all_keys_but_one_from_a_parent(monkeypatch, guesses):
+    if guesses == 1:  # starve NumPy
+        monkeypatch.setattr(breeding, "GUESSES", 1)
+        monkeypatch.setattr(breeding, "WANDER", 1.0)
+    ground = Ground(CostModel(plan_for(TASK, "wmma"), False, Training()), np.random.default_rng(0))
+    space, parents = ground.space, ground.sampler.sample(ground.rng, 2)
+    names = ("dense.tile_i", "dense.threads", "A.shared.bytes", "dense.wmma.accumulator.tile_k")
+    keys = [space.variable(name) for name in names]
+    children = breeding.breed(ground, parents[[0] * 40], parents[[1] * 40], keys)
+    inherited = sum(np.isin(space.evaluate(children)[x], space.evaluate(parents)[x]) for x in keys)
+    assert len(children) >= breeding.SOLVER_CALLS and space.valid(children).all()
+    assert inherited.min() >= len(keys) - 1
+    assert ("solver" in vars(ground)) == (guesses == 1)
+
+
+def test_a_trade_reaches_a_deeper_tile_through_fewer_stages():
+    plan, name = plan_for(TASK, "hopper"), "dense.wgmma.accumulator"
+    full = config_with(plan, tile_i=128, tile_j=256, panels=1, stages=4, split=1, slots=0, multicast=1)
+    start = np.array([plan.space.point(full)])
+    deeper = list(plan.space.point(full | {f"{name}.panels": 2, f"{name}.stages": 2}))
+    assert deeper in breeding.trades(plan.space, start).tolist()
+    assert deeper not in breeding.neighbours(plan.space, start).tolist()
