@@ -12,8 +12,18 @@ from heron_tune.measure.gpu.driver import DeviceMemory, checked, cu, open_device
 from heron_tune.measure.gpu.launch import LoadedKernel
 from heron_tune.measure.gpu.probe import find_gpu
 from heron_tune.schedules.kernel import Kernel
+from heron_tune.schedules.task import Task
 
 from .validity import random_points
+
+
+def launch_alone(task: Task, kernel: Kernel, calls: int = 1) -> None:
+    """Each tensor has an allocation of its own, so that a tool knows where it ends."""
+    tensors = {x.name: DeviceMemory(x.bytes, fill=0x30) for x in task.tensors}
+    loaded = LoadedKernel(kernel)
+    for launch in loaded.bind({name: memory.address for name, memory in tensors.items()}) * calls:
+        launch(cu.CUstream(0))
+    checked(cu.cuCtxSynchronize())
 
 
 def main() -> int:
@@ -31,12 +41,7 @@ def main() -> int:
         for number, (candidate, build) in enumerate(builds, 1):
             kernel = build.result().result
             assert isinstance(kernel, Kernel), kernel
-            # An allocation for each tensor, so that the sanitizer knows where each one ends.
-            tensors = {x.name: DeviceMemory(x.bytes, fill=0x30) for x in candidate.task.tensors}
-            loaded = LoadedKernel(kernel)
-            for launch in loaded.bind({name: memory.address for name, memory in tensors.items()}):
-                launch(cu.CUstream(0))
-            checked(cu.cuCtxSynchronize())
+            launch_alone(candidate.task, kernel)
             print(f"{number}/{len(builds)} {candidate.family} {candidate.task.problem}", flush=True)
     return 0
 

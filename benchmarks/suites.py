@@ -36,7 +36,7 @@ SUITES = {
     "fused": Suite(
         "GEMM + bias + GELU",  # cuBLASLt fuses only the tanh form
         [Problem("gemm", (2048, 1024, 4096), epilogue=("bias", "gelu_tanh"))],
-        baselines=("cublaslt", "triton"),
+        baselines=(*CUBLAS, "triton"),
         triton=True,
     ),
     "types": Suite(

@@ -13,6 +13,7 @@ from .expr import Knob
 from .space import Constraint, Points, Space, Values
 
 TABLE_ROWS = 400_000  # the largest join to try; it costs about 50 ms
+PROBES = 1024  # draws that show how strict each constraint is
 BATCH = 16_384  # a batch's columns stay in the CPU's cache
 PATIENCE = 64  # batches in a row that may yield nothing
 COUNTABLE = 2_000_000  # up to this many combinations are counted one by one
@@ -53,28 +54,41 @@ class Sampler:
         self.space = space
         self._tables = [Table((k,), np.array(k.values, np.int64)[:, None]) for k in space.knobs]
         self._loose = list(space.constraints)  # not yet built into a table
-        # Rules declare the constraints that tie tiles together first, and those prune the most.
-        for rule in space.constraints:
-            self._join([t for t in self._tables if not rule.holds.knobs.isdisjoint(t.knobs)])
+        # The strictest first, since tables soon grow too large to join.
+        rng = np.random.default_rng(0)
+        while _combinations(self._tables) and (joinable := self._joinable()):
+            values = space.evaluate(self._combine(rng, PROBES))
+            self._join(self._tables_of(min(joinable, key=lambda rule: values[rule.holds].sum())))
+
+    def _joinable(self) -> list[Constraint]:
+        return [rule for rule in self._loose if _combinations(self._tables_of(rule)) <= TABLE_ROWS]
+
+    def _tables_of(self, rule: Constraint) -> list[Table]:
+        touched = [table for table in self._tables if not rule.holds.knobs.isdisjoint(table.knobs)]
+        return touched or self._tables[:1]  # any table can hold a constraint that names no knob
 
     def _join(self, tables: list[Table]) -> None:
         knobs = {knob for table in tables for knob in table.knobs}
         inside = [rule for rule in self._loose if rule.holds.knobs <= knobs]
-        if tables and inside and _combinations(tables) <= TABLE_ROWS:
-            self._loose = [rule for rule in self._loose if rule not in inside]
-            others = [table for table in self._tables if table not in tables]
-            self._tables = [*others, _filtered_product(tables, inside)]
+        self._loose = [rule for rule in self._loose if rule not in inside]
+        others = [table for table in self._tables if table not in tables]
+        self._tables = [*others, _filtered_product(tables, inside)]
 
     def _columns(self, table: Table) -> list[int]:
         position = {knob: index for index, knob in enumerate(self.space.knobs)}
         return [position[knob] for knob in table.knobs]
 
-    def _draw(self, rng: np.random.Generator, count: int) -> Points:
-        """The valid points among `count` draws."""
+    def _combine(self, rng: np.random.Generator, count: int) -> Points:
+        """Points made of a random row from each table."""
         columns = np.empty((len(self.space.knobs), count), np.int64)
         for table in self._tables:
             columns[self._columns(table)] = table.rows[rng.integers(len(table.rows), size=count)].T
-        return columns.T[self.space.evaluate(columns.T).satisfy(self._loose)]
+        return columns.T
+
+    def _draw(self, rng: np.random.Generator, count: int) -> Points:
+        """The valid points among `count` draws."""
+        points = self._combine(rng, count)
+        return points[self.space.evaluate(points).satisfy(self._loose)]
 
     def sample(self, rng: np.random.Generator, count: int) -> Points:
         """`count` valid points, with replacement; fewer only where rejection starves."""
