@@ -1,6 +1,7 @@
 """Run one command, and turn whatever stops it into a line of text and an exit status."""
 
 import importlib
+import io
 import logging
 import os
 import signal
@@ -32,6 +33,8 @@ class _Notes(logging.Handler):
 
 def main(argv: list[str] | None = None) -> int:
     keep_torch_out()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a case's name may be beyond the locale's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, _terminate)
     logging.getLogger("heron_tune").handlers = [_Notes()]
     logging.getLogger("heron_tune").propagate = False

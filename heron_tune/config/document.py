@@ -78,7 +78,8 @@ def _parse_yaml(text: str) -> Any:
                 raise InputError(_TOO_DEEP if depth > MAX_DEPTH else _TOO_MANY)
         root = yaml.compose(text, _YAML_LOADER)
     except yaml.MarkedYAMLError as error:
-        place = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        mark = error.problem_mark
+        place = f"line {mark.line + 1}, at {text[mark.index : mark.index + 12]!r}: " if mark else ""
         raise InputError(f"{place}not valid JSON or YAML: {error.problem}") from None
     except (yaml.YAMLError, ValueError) as error:
         if isinstance(error, InputError):

@@ -103,8 +103,10 @@ def _record(fields: dict[str, Any]) -> Record:
         seconds = float(fields["latency" if source == "measured" else "estimate"])
         if not 1e-12 < seconds < 1e12:
             raise ValueError("its time is not a positive number")
-    else:
+    elif fields["status"] == "failed":
         failure = Failure(str(fields["cause"]), str(fields["message"]))
+    else:
+        raise ValueError(f"its status is {fields['status']!r:.20}, not 'ok' or 'failed'")
     candidate = Candidate(
         task, str(fields["family"]), dict(zip(_names(tuple(config)), config.values(), strict=True))
     )

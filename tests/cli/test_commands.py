@@ -59,6 +59,12 @@ def test_space_prints_equations(tmp_path):
     assert "require  dense.shared_bytes <= 101376  # shared memory fits" in text
 
 
+def test_a_name_that_the_locale_cannot_show_is_escaped(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    (tmp_path / "c.yaml").write_text("cases: {矩: [gemm, [8, 8, 8]]}", "utf-8")
+    assert run([*HERON_TUNE, "space", "-c", "c.yaml"], tmp_path).stdout.startswith("== \\u77e9: gemm")
+
+
 def test_space_checks_samples_of_every_family(tmp_path):
     done = run([*HERON_TUNE, "space", "-c", "quick_start", "--sample", 3, "--check", "--json"], tmp_path)
     (case,) = json.loads(done.stdout)["cases"]

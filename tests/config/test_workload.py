@@ -84,6 +84,7 @@ MISTAKES = [
     (CLEAN.replace('"in_dtype"', "\u201cin_dtype\u201d"), "line 4 has \u201c .left double quotation mark"),
     (CLEAN.replace("64,", "64\uff0c"), "line 5 has \uff0c .fullwidth comma"),
     (CLEAN[:-5], "not valid JSON"),
+    (f"```json\n{CLEAN}```", "line 1, at '```json"),
     (CLEAN.replace("G1", "G\xe9").encode("latin-1"), "line 5 is not UTF-8"),
     ("", "a config is one object"),
     ('{"config": {}}', '"cases" must name at least one'),

@@ -74,6 +74,11 @@ def test_damaged_lines_are_counted_in_one_warning(path, caplog):
     assert ["skipped 2 of its lines (line 1" in message for message in caplog.messages] == [True]
 
 
+def test_an_unknown_status_is_not_taken_for_a_failure():
+    with pytest.raises(ValueError, match="its status is 'OK'"):
+        parse_record(RECORDS[0].to_line().replace('"ok"', '"OK"'))
+
+
 def test_a_newer_format_asks_for_an_upgrade(path):
     path.write_text('{"format": 2}\n')
     with pytest.raises(InputError, match=r"format version 2.*upgrade"):
