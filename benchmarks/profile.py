@@ -6,7 +6,7 @@ ncu --set full --launch-skip 2 --launch-count 1 python -m benchmarks.profile out
 import argparse
 from pathlib import Path
 
-from heron_tune.finals import fastest
+from heron_tune.logged import fastest
 from heron_tune.measure.build import build_kernel
 from heron_tune.measure.gpu.driver import open_device
 from heron_tune.records import find_logs, read_log

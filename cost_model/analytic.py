@@ -21,6 +21,7 @@ SHARED_BYTES_PER_CLOCK = 128
 SCHEDULERS = 4  # in an SM, each with one tensor core
 LINE, SECTOR = 128, 32  # bytes
 CLUSTERED_SMS = 0.91  # a cluster lies within one GPC, so those of over two blocks leave SMs idle
+ZIGZAG_SAVES, STORE_HINT_SAVES = 0.3, 0.1  # shares of the repeated reads; guesses, not fitted
 
 
 def roofline_seconds(task: Task, cold: bool) -> float:
@@ -36,6 +37,12 @@ def estimate_seconds(plan: Plan, g: Batch, phases: Phases, cold: bool, costs: Co
     return clocks / (plan.task.hardware.clock_mhz * 1e6)
 
 
+def demands(plan: Plan, g: Batch, phases: Phases, cold: bool) -> dict[str, Column]:
+    """Seconds that each resource would take if it had to wait for no other."""
+    clocks = _Model(plan, g, phases, cold, COSTS[plan.instruction.unit]).demands()
+    return {name: value / (plan.task.hardware.clock_mhz * 1e6) for name, value in clocks.items()}
+
+
 @dataclass(frozen=True)
 class _Model:
     plan: Plan
@@ -45,28 +52,42 @@ class _Model:
     c: Costs
 
     def total(self) -> Column:
-        g, c, together = self.g, self.c, self.together
-        runs = g.tiles * g.split / self.sms
-        waves = np.where(g.stream_k, runs, np.ceil(runs)) / together
+        g, c, together, waves = self.g, self.c, self.together, self.waves
         loop, ending = g.k_steps * self.k_step(), self.epilogue()
-        first_stage = sum(g.tile[:2]) * g.tile[2] * self.size / c.first_bytes
-        begin = (
-            c.per_block
-            + self.latency
-            + first_stage
-            + c.per_cluster * np.log2(g.cluster)
-            + c.per_multicast * (g.cluster > g.split)
-        )
 
         # A persistent block loads its next tile during the epilogue. Whatever one block or one
         # ping-pong consumer does outside its loop, another on the same SM can hide.
-        outside = ending + np.where(g.blocks < g.tiles, 0, begin)
+        outside = ending + np.where(g.blocks < g.tiles, 0, self.begin)
         hidden = self.blend(loop, loop / np.maximum(together, 2) + outside)
         wave = np.where((together > 1) | (g.ping_pong > 0), hidden, loop + outside)
         busy = np.maximum(waves - 1, 0) * wave + np.minimum(waves, 1) * loop
         memory = self.device_memory() * self.misses_l2
         steady = self.blend(busy, memory, power=c.memory_blend)
-        clocks: Column = c.launch + begin + steady + ending * together**0.5 + self.reduction()
+        clocks: Column = c.launch + self.begin + steady + ending * together**0.5 + self.reduction()
+        return clocks
+
+    def demands(self) -> dict[str, Column]:
+        steps, (units, latency) = self.waves * self.g.k_steps, self.k_step_parts()
+        return {name: clocks * self.together * steps for name, clocks in units.items()} | {
+            "load latency": latency * steps,
+            "device memory": self.device_memory() * self.misses_l2,
+            "launch and pipeline fill": self.c.launch + self.begin,
+            "epilogue": self.epilogue() * np.where(self.g.ping_pong, 1, self.waves) + self.reduction(),
+        }
+
+    @functools.cached_property
+    def waves(self) -> Column:
+        runs = self.g.tiles * self.g.split / self.sms
+        waves: Column = np.where(self.g.stream_k, runs, np.ceil(runs)) / self.together
+        return waves
+
+    @functools.cached_property
+    def begin(self) -> Column:
+        """From a block's start to its first arithmetic."""
+        g, c = self.g, self.c
+        first_stage = sum(g.tile[:2]) * g.tile[2] * self.size / c.first_bytes
+        cluster = c.per_cluster * np.log2(g.cluster) + c.per_multicast * (g.cluster > g.split)
+        clocks: Column = c.per_block + self.latency + first_stage + cluster
         return clocks
 
     @property
@@ -100,6 +121,20 @@ class _Model:
 
     def k_step(self) -> Column:
         """Clocks in which every block on an SM advances by one k tile."""
+        g, c, (units, latency) = self.g, self.c, self.k_step_parts()
+        throughput = self.blend(*units.values())
+        alone = latency + throughput / np.where(g.stages > 1, self.in_flight, 1)
+        serial = c.per_step + c.per_instruction * g.tile[2] * self.size / SECTOR
+        return self.blend(throughput * self.together + c.per_barrier, alone, serial)
+
+    @functools.cached_property
+    def in_flight(self) -> Column:
+        """Loads that overlap; in effect all of them, if the pipeline holds the whole loop."""
+        g = self.g
+        return np.where(g.stages >= g.k_steps * g.tiles / g.blocks, 99, np.maximum(g.stages - 1, 1))
+
+    def k_step_parts(self) -> tuple[dict[str, Column], Column]:
+        """Clocks for which one block's k step keeps each unit busy, and for which it waits for loads."""
         g, c, hardware = self.g, self.c, self.plan.task.hardware
         by_tma, depth = self.plan.instruction.unit == "wgmma", g.tile[2] * self.size
         covered = [np.maximum(tile, part) for tile, part in zip(g.tile, g.warp_tile, strict=False)]
@@ -137,14 +172,8 @@ class _Model:
         shared = (reads + writes * (not by_tma)) / SHARED_BYTES_PER_CLOCK
         filled = np.minimum(g.blocks / self.together / hardware.sms, 1)
         fetch = self.blend(writes / c.sm_bytes, fetched * filled / c.l2_bytes, power=c.memory_blend)
-        throughput = self.blend(math, shared, fetch, issue)
-
-        in_flight = np.where(g.stages >= g.k_steps * g.tiles / g.blocks, 99, np.maximum(g.stages - 1, 1))
-        alone = (
-            np.where(g.stages > 1, (c.refill + self.latency + throughput) / in_flight, throughput) + stalls
-        )
-        serial = c.per_step + c.per_instruction * depth / SECTOR
-        return self.blend(throughput * self.together + c.per_barrier, alone, serial)
+        units = {"tensor cores": math, "shared memory": shared, "L2": fetch, "copy instructions": issue}
+        return units, np.where(g.stages > 1, (c.refill + self.latency) / self.in_flight, 0) + stalls
 
     def epilogue(self) -> Column:
         g, c, problem = self.g, self.c, self.plan.task.problem
@@ -173,7 +202,8 @@ class _Model:
         down = np.minimum(down, np.ceil(m / g.tile[0]))
         rows, columns = np.minimum(down * g.tile[0], m), np.minimum(wave / down * g.tile[1], n)
         again = np.maximum((rows + columns) * g.tiles / wave - (m + n), 0) * line
-        missed = min(min(m, n) * line / (0.5 * hardware.l2_bytes), 1) ** 2
+        crowding = min(min(m, n) * line / (0.5 * hardware.l2_bytes), 1) ** 2
+        missed = crowding * (1 - ZIGZAG_SAVES * g.zigzag) * (1 - STORE_HINT_SAVES * g.store.evict_first)
         traffic = task.bytes * (1 if self.cold else 0.8) + again * missed * self.c.rereads
         per_clock = hardware.bandwidth_gbs * 1e3 / hardware.clock_mhz * self.c.dram_share
         clocks: Column = traffic / per_clock

@@ -1,6 +1,8 @@
 """What XGBoost sees of a point: knobs, derived variables, five-phase factors and the estimate."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +22,9 @@ class Features:
     outline: NDArray[np.int64]  # equal for points with the same `outline_of`
 
 
+Featurizer: TypeAlias = Callable[[Plan, Points, bool], Features]
+
+
 def outline_of(g: Geometry) -> list[Term]:
     """The choices that cut the work up. The other knobs are minor beside them."""
     cluster = g.split, g.loads[0].sharers, g.loads[1].sharers
@@ -37,3 +42,18 @@ def features_of(plan: Plan, points: Points, cold: bool) -> Features:
     for part in outline_of(plan.geometry):
         outline = outline * 1009 + values[part]  # a hash; overflow does no harm
     return Features(np.array(columns, np.float32).T, estimate, outline)
+
+
+def variables_only(plan: Plan, points: Points, _cold: bool) -> Features:
+    """Heron's features: no five-phase factors, and no estimate to start from."""
+    values = plan.space.evaluate(points)
+    return _bare(np.array([values[x] for x in plan.space.variables]).T)
+
+
+def knobs_only(_plan: Plan, points: Points, _cold: bool) -> Features:
+    """With nothing else to split on, the trees' gains say which knobs matter."""
+    return _bare(points)
+
+
+def _bare(matrix: Points) -> Features:
+    return Features(matrix.astype(np.float32), np.ones(len(matrix)), np.zeros(len(matrix), np.int64))

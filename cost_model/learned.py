@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from heron_tune.cost_model.batch import Column
 from heron_tune.cost_model.device import device_for, trained_on
-from heron_tune.cost_model.features import features_of, outline_of
+from heron_tune.cost_model.features import Featurizer, features_of, outline_of
 from heron_tune.schedules.plan import Plan
 from heron_tune.schedules.space import Expr, Points
 
@@ -23,7 +23,6 @@ PARAMETERS = {
     "min_child_weight": 0.5,
     "colsample_bynode": 0.5,
     "max_bin": 64,
-    "nthread": 1,  # beside busy compilers, more threads are many times slower than one
 }
 
 
@@ -34,6 +33,7 @@ class Training:
     seed: int = 0
     # Held while training on the GPU, so that no kernel is timed meanwhile.
     gpu_to_itself: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    threads: int = 1  # beside busy compilers, more threads are many times slower than one
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,11 @@ class Prediction:
 class CostModel:
     """Trees learn log(measured / estimated), so the model ranks sensibly from no records at all."""
 
-    def __init__(self, plan: Plan, cold: bool, training: Training) -> None:
+    def __init__(
+        self, plan: Plan, cold: bool, training: Training, features: Featurizer = features_of
+    ) -> None:
         self.plan = plan
+        self._features = features
         self.device: str | None = None  # where it last trained
         self._cold = cold
         self._training = training
@@ -57,22 +60,22 @@ class CostModel:
         worked = np.isfinite(seconds)
         if not worked.any():
             return
-        features = features_of(self.plan, points, self._cold)
+        features = self._features(self.plan, points, self._cold)
         seconds = np.where(worked, seconds, 2 * seconds[worked].max())
         errors = np.log(seconds / features.estimate)
         weights = np.maximum(seconds.min() / seconds, 0.2)  # the order of the fast ones matters most
-        data = xgboost.DMatrix(features.matrix, label=errors, weight=weights, nthread=1)
 
         training = self._training
+        data = xgboost.DMatrix(features.matrix, label=errors, weight=weights, nthread=training.threads)
         device = device_for(training.device, training.ordinal, len(points))
         settings = {"device": device, "seed": training.seed, "base_score": float(np.median(errors))}
         with contextlib.nullcontext() if device == "cpu" else training.gpu_to_itself():
-            self._booster = xgboost.train(PARAMETERS | settings, data, ROUNDS)
+            self._booster = xgboost.train(PARAMETERS | settings | {"nthread": training.threads}, data, ROUNDS)
         self.device = trained_on(self._booster)
         self._booster.set_param({"device": "cpu"})  # batches are small, and the GPU is busy
 
     def predict(self, points: Points) -> Prediction:
-        features = features_of(self.plan, points, self._cold)
+        features = self._features(self.plan, points, self._cold)
         errors = self._booster.inplace_predict(features.matrix) if self._booster and len(points) else 0
         return Prediction(features.estimate * np.exp(errors), features.outline)
 

@@ -2,16 +2,16 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from heron_tune.cost_model.analytic import roofline_seconds
+from heron_tune.logged import fastest
 from heron_tune.measure.estimate_runner import estimates
 from heron_tune.measure.runner import Runner
 from heron_tune.records import Record
 from heron_tune.result import Result
-from heron_tune.schedules.errors import InputError, JobError
-from heron_tune.schedules.families import plan_for
+from heron_tune.schedules.errors import JobError
 from heron_tune.schedules.task import Task
 from heron_tune.trial import Candidate, Failure, Outcome, Source
 
@@ -20,32 +20,15 @@ logger = logging.getLogger("heron_tune")
 HEATS = 3  # if every finalist fails, the next best take their places, this many times in all
 
 
-def candidate_for(task: Task, record: Record) -> Candidate | None:
-    """The record's point in `task`'s space of today, or None if it is not valid there."""
-    try:
-        space = plan_for(task, record.candidate.family).space
-        return Candidate(
-            task, record.candidate.family, space.config(space.valid_point(record.candidate.config))
-        )
-    except InputError:
-        return None
-
-
-def fastest(task: Task, records: Iterable[Record], count: int) -> list[Candidate]:
-    """Distinct valid candidates, fastest first."""
-    chosen: list[Candidate] = []
-    for record in sorted((x for x in records if x.seconds), key=lambda x: x.seconds or 0):
-        if len(chosen) == count:
-            break
-        if (candidate := candidate_for(task, record)) and candidate not in chosen:
-            chosen.append(candidate)
-    return chosen
-
-
 def run_finals(runner: Runner, task: Task, records: Sequence[Record]) -> tuple[Candidate, Outcome]:
     """The winner and its second timing. The first one flatters it: it was picked for being low."""
-    ranked = fastest(task, records, HEATS * runner.finalists)
-    failures = [record.failure for record in records if record.failure] if not ranked else []
+    if ranked := fastest(task, records, HEATS * runner.finalists):
+        return best_of(runner, task, ranked)
+    raise no_kernel(task, [record.failure for record in records if record.failure])
+
+
+def best_of(runner: Runner, task: Task, ranked: Sequence[Candidate]) -> tuple[Candidate, Outcome]:
+    failures = []
     for start in range(0, len(ranked), runner.finalists):
         heat = ranked[start : start + runner.finalists]
         results = list(zip(heat, runner.confirm(heat), strict=True))

@@ -11,16 +11,18 @@ import numpy as np
 from heron_tune.config import Case, Settings, Workload
 from heron_tune.config.values import located
 from heron_tune.cost_model.device import require_device
-from heron_tune.cost_model.learned import Training
-from heron_tune.finals import candidate_for, fastest, no_kernel, result_of, run_finals
+from heron_tune.cost_model.learned import CostModel, Training
+from heron_tune.finals import no_kernel, result_of, run_finals
+from heron_tune.logged import fastest
 from heron_tune.measure.runner import Runner
 from heron_tune.progress import Observer
 from heron_tune.records import CaseFolder, Record
 from heron_tune.result import Result
-from heron_tune.schedules.families import plan_for, plans_for
+from heron_tune.schedules.families import plan_for
+from heron_tune.schedules.pins import pinned_plans
 from heron_tune.schedules.plan import Plan
 from heron_tune.schedules.task import Task
-from heron_tune.search import Portfolio
+from heron_tune.search import Ground, Portfolio
 from heron_tune.trial import Candidate, Outcome
 
 ROUND = 32  # trials
@@ -34,7 +36,7 @@ def tune_workload(workload: Workload, runner: Runner, observer: Observer, starte
     require_device(settings.cost_model_device, settings.device_id)
     for case in workload.cases:  # refuse a bad last case now, not after tuning the others
         with located(f"case {case.name!r:.80}"):
-            plans_for(task := Task(case.problem, runner.hardware), settings.family)
+            pinned_plans(task := Task(case.problem, runner.hardware), settings.family, settings.set)
             runner.admit(task)
 
     results = []
@@ -57,7 +59,7 @@ class CaseTuner:
         self._folder, self._observer = folder, observer
         self._task = Task(case.problem, runner.hardware)
         runner.prepare(self._task)
-        plans = plans_for(self._task, settings.family)
+        plans = pinned_plans(self._task, settings.family, settings.set)
         self._records = self._earlier_records(plans)
         self._resumed = len(self._records)
         self._best = min((x.seconds for x in self._records if x.seconds), default=None)
@@ -69,7 +71,8 @@ class CaseTuner:
             settings.cost_model_device, settings.device_id, settings.seed, runner.gpu_to_itself
         )
         rng = np.random.default_rng([settings.seed, self._resumed])
-        self._search = Portfolio(plans, settings.method, settings.cold, training, rng)
+        models = [CostModel(plan, settings.cold, training) for plan in plans]
+        self._search = Portfolio([Ground(x, rng, settings.temperature) for x in models], settings.method)
         for record in self._records:
             self._search.observe(record.candidate, record.seconds)
 
@@ -94,9 +97,13 @@ class CaseTuner:
         return result
 
     def _earlier_records(self, plans: Sequence[Plan]) -> list[Record]:
-        families = {plan.family for plan in plans}
+        spaces = {plan.family: plan.space for plan in plans}
         history = self._folder.history(self._task, self._runner.source, self._settings.cache)
-        records = [x for x in history if x.candidate.family in families and candidate_for(self._task, x)]
+        records = [
+            x
+            for x in history
+            if (space := spaces.get(x.candidate.family)) and space.allows(x.candidate.config)
+        ]
         # If nothing ever worked, the machine was at fault rather than the points: try them again.
         return records if any(x.seconds for x in records) else []
 

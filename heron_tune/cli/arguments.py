@@ -17,7 +17,7 @@ SETTINGS = {
     "runner": (["--runner"], "NAME", "auto (default), gpu or estimate"),
     "cache": (["--cache"], "MODE", "time with a warm (default) or cold L2"),
     "out_name": (["--out"], "DIR", "folder for the logs (default: the config's out_name)"),
-    "method": (["--method"], "NAME", "CGA (default) or CRAND"),
+    "method": (["--method"], "NAME", "CGA (default), CRAND, CRANDS, RCGA, GA, SA, SRGA, SDGA or IDEA"),
     "max_trials": (["-m", "--max-trials", "--max_trials"], "N", "lower the config's trials for each case"),
     "time_budget": (["--time-budget"], "SECONDS", "for the whole run, shared among its cases"),
     "cost_model_device": (
@@ -28,6 +28,7 @@ SETTINGS = {
 }
 _EVERYWHERE = ("platform", "family", "gpu", "device_id")
 _CONFIG_HELP = "a JSON or YAML file, or the name of a bundled config"
+_LOG_HELP = "a records.txt, or a folder of them"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -40,11 +41,15 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=f"heron-tune {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, purpose: str, *keys: str) -> argparse.ArgumentParser:
+    def command(name: str, purpose: str, *keys: str, pins: bool = True) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         for key in keys:
             spellings, placeholder, meaning = SETTINGS[key]
             sub.add_argument(*spellings, dest=key, metavar=placeholder, help=meaning)
+        if pins:
+            sub.add_argument(
+                "--set", action="append", metavar="KNOB=VALUE", help="hold a knob at a value, or among a,b,c"
+            )
         sub.add_argument(
             "--json", action="store_true", help="print one JSON object; the rest goes to standard error"
         )
@@ -66,25 +71,41 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     replay = command(
         "replay", "rebuild, check and time the best schedule of a log", *_EVERYWHERE, "runner", "cache"
     )
-    replay.add_argument("tuned", metavar="LOG", help="a records.txt, or a folder of them")
+    replay.add_argument("tuned", metavar="LOG", help=_LOG_HELP)
     replay.add_argument("-c", "--config", metavar="FILE", help="replay only this config's cases")
 
-    space = command(
-        "space",
-        "print the stages, knobs and equations of each case",
-        *_EVERYWHERE,
-        "seed",
-        "start_id",
-        "end_id",
-    )
+    choice = *_EVERYWHERE, "seed", "start_id", "end_id"
+    space = command("space", "print the stages, knobs and equations of each case", *choice)
     space.add_argument("-c", "--config", required=True, metavar="FILE", help=_CONFIG_HELP)
     space.add_argument("--sample", metavar="N", help="draw this many valid points")
     space.add_argument("--check", action="store_true", help="compile the points, and check them on the CPU")
 
-    command("doctor", "say what is installed, what is missing, and how to fix it", "device_id")
+    explain = command("explain", "show a schedule's loops, resources and limits", *choice, "cache")
+    explain.add_argument("log", nargs="?", metavar="LOG", help=_LOG_HELP)
+    explain.add_argument(
+        "-c", "--config", metavar="FILE", help="only these cases; with no log, their best estimated points"
+    )
+    explain.add_argument("--record", metavar="N", help="a case's Nth record, from 1, in place of its best")
+    explain.add_argument("--source", action="store_true", help="add the CUDA source")
+    explain.add_argument("--profile", action="store_true", help="add Nsight Compute's key counters")
+
+    ablate = command("ablate", "measure how much each stage's knobs matter", *SETTINGS)
+    ablate.add_argument("-c", "--config", required=True, metavar="FILE", help=_CONFIG_HELP)
+    ablate.add_argument("--stage", default="all", metavar="NAME", help="one stage, or all (default)")
+    ablate.add_argument("--samples", default="200", metavar="N", help="settings of each stage (default 200)")
+    ablate.add_argument("--baseline", metavar="LOG", help="start from this log's best schedule")
+    ablate.add_argument(
+        "--release", action="store_true", help="also move the other stages' knobs that rule a value out"
+    )
+
+    report = command("report", "write one HTML page on the runs in a folder", pins=False)
+    report.add_argument("folder", metavar="DIR", help="a tuning run's output folder, or one log")
+    report.add_argument("--out", metavar="FILE", help="where to write it (default: DIR/report.html)")
+
+    command("doctor", "say what is installed, what is missing, and how to fix it", "device_id", pins=False)
     return parser.parse_args(argv)
 
 
 def overrides(arguments: argparse.Namespace) -> dict[str, Any]:
     given = vars(arguments)
-    return {key: given[key] for key in (*SETTINGS, "dependent_launch") if given.get(key) is not None}
+    return {key: given[key] for key in (*SETTINGS, "dependent_launch", "set") if given.get(key) is not None}

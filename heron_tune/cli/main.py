@@ -15,7 +15,6 @@ from heron_tune.text import printable
 from .arguments import parse_arguments
 
 FAILED, BAD_INPUT = 1, 2
-_MODULES = {"tune": "tune", "replay": "tune", "space": "space", "doctor": "doctor"}
 
 
 class _Terminated(KeyboardInterrupt):
@@ -40,8 +39,8 @@ def main(argv: list[str] | None = None) -> int:
     logging.getLogger("heron_tune").propagate = False
     try:
         arguments = parse_arguments(argv)
-        command = importlib.import_module(f"{__package__}.{_MODULES[arguments.command]}")
-        status: int = command.run(arguments)
+        module = "tune" if arguments.command == "replay" else arguments.command
+        status: int = importlib.import_module(f"{__package__}.{module}").run(arguments)
         sys.stdout.flush()
     except HeronTuneError as error:
         lines = [str(error)] if isinstance(error, InputError) else str(error).splitlines()

@@ -12,7 +12,7 @@ import numpy as np
 from heron_tune.config import Case, Settings, load_workload, values
 from heron_tune.measure.builders import Builders
 from heron_tune.runners import target_hardware
-from heron_tune.schedules.families import plans_for
+from heron_tune.schedules.pins import pinned_plans
 from heron_tune.schedules.plan import Plan
 from heron_tune.schedules.space import Sampler
 from heron_tune.schedules.task import Task
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
         for case in workload.cases:
             with values.located(f"case {case.name!r:.80}"):
-                plans = plans_for(Task(case.problem, hardware), settings.family)
+                plans = pinned_plans(Task(case.problem, hardware), settings.family, settings.set)
             report, candidates = _describe(case, plans, settings, count)
             if not arguments.json:
                 _print(report, plans, candidates)
@@ -67,7 +67,7 @@ def _describe(
             "size": size,
             "size_is_exact": exact,
             "fingerprint": space.fingerprint,
-            "knobs": {knob.name: sorted(knob.values) for knob in space.knobs},
+            "knobs": {x.name: sorted(values) for x, values in zip(space.knobs, space.choices, strict=True)},
             "constraints": [str(rule) for rule in space.constraints],
         })  # fmt: skip
         points = sampler.sample(rng, len(range(number, count, len(plans))))  # an equal share each

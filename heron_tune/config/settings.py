@@ -5,16 +5,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from heron_tune.schedules.errors import InputError
 from heron_tune.schedules.hardware import preset
 
 from . import values
 
 PLATFORMS = ("tensorcore",)
 FAMILIES = ("auto", "wmma", "mma", "hopper")
-METHODS = ("CGA", "CRAND")
+METHODS = ("CGA", "CRAND", "CRANDS", "RCGA", "GA", "SA", "SRGA", "SDGA", "IDEA")
 RUNNERS = ("auto", "gpu", "estimate")
 CACHE_MODES = ("warm", "cold")
 MODEL_DEVICES = ("auto", "cpu", "cuda")
+LARGEST_PIN = 2**31
 
 
 def _setting(default: Any, read: Callable[[Any], Any]) -> Any:
@@ -28,6 +30,21 @@ def _gpu(value: Any) -> str:
 
 def _seconds(value: Any) -> float:
     return min(values.positive(value), 1e6)  # the system's timers overflow on far larger ones
+
+
+def _pins(given: Any) -> dict[str, tuple[int, ...]]:
+    """From {"stages": 4, "tile_i": [64, 128]}, or from ["stages=4", "tile_i=64,128"]."""
+    if not isinstance(given, Mapping):
+        texts = [values.text(x) for x in (given if isinstance(given, list | tuple) else [given])]
+        if bare := [text for text in texts if "=" not in text]:
+            raise InputError(f"must be KNOB=VALUE, not {bare[0]!r:.60}")
+        given = dict(text.split("=", 1) for text in texts)
+    pins = {}
+    for name, value in given.items():
+        with values.located(f"{name!s:.60}"):
+            listed = value if isinstance(value, list | tuple) and value else str(value).split(",")
+            pins[values.text(name)] = tuple(values.whole(x, 0, LARGEST_PIN) for x in listed)
+    return pins
 
 
 @dataclass(frozen=True)
@@ -50,7 +67,8 @@ class Settings:
     build_timeout: float = _setting(60.0, _seconds)
     start_id: int = _setting(0, values.index)
     end_id: int | None = _setting(None, values.index)
-    temperature: float | None = _setting(None, values.positive)  # Heron's; neither method uses it
+    temperature: float = _setting(0.1, values.positive)  # at which SA starts each round
+    set: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict, metadata={"read": _pins})
 
     @property
     def cold(self) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import json
 import logging
 import os
 from collections.abc import Iterator
@@ -104,9 +105,7 @@ class LogWriter:
 def _is_torn(line: bytes) -> bool:
     """Whether this is the start of a record and no more. Anything else is not ours to remove."""
     try:
-        parse_record(line.decode(errors="replace"))
-    except NewerFormatError:
-        return False
-    except ValueError:
+        json.loads(line)
+    except (ValueError, RecursionError):
         return line[: len(_LINE_START)] == _LINE_START[: len(line)] and b"\r" not in line
     return False

@@ -31,8 +31,7 @@ def breed(ground: Ground, mothers: Points, fathers: Points, keys: Sequence[Varia
     mixing = np.linspace(0.5, 0.05, GUESSES)[:, None, None]
     guesses = np.where(rng.random(shape) < mixing, fathers, mothers)
     chance = WANDER + moves[dropped] / np.maximum(moves[dropped].sum(1, keepdims=True), 1)
-    drawn = np.stack([rng.choice(knob.values, shape[:2]) for knob in space.knobs], axis=-1)
-    guesses = np.where(rng.random(shape) < chance, drawn, guesses)
+    guesses = np.where(rng.random(shape) < chance, ground.any_values(GUESSES, count), guesses)
 
     values = space.evaluate(guesses.reshape(-1, width))
     of_mothers, of_fathers = space.evaluate(mothers), space.evaluate(fathers)
@@ -52,9 +51,9 @@ def breed(ground: Ground, mothers: Points, fathers: Points, keys: Sequence[Varia
 
 
 def _steps(space: Space, points: Points) -> Points:
-    columns = [index for index, knob in enumerate(space.knobs) for _ in knob.values]
+    columns = [index for index, values in enumerate(space.choices) for _ in values]
     moved = np.repeat(points[:, None], len(columns), axis=1)
-    moved[:, range(len(columns)), columns] = [x for knob in space.knobs for x in knob.values]
+    moved[:, range(len(columns)), columns] = [x for values in space.choices for x in values]
     return moved.reshape(-1, len(space.knobs))
 
 

@@ -1,28 +1,21 @@
 """CGA: a genetic algorithm whose crossover and mutation act on constraints, guided by the model."""
 
 import itertools
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from heron_tune.cost_model.batch import Column
 from heron_tune.schedules.space import Point, Points, Variable
 
 from .breeding import breed, neighbours, trades
+from .evolution import ELITE, GENERATIONS, POPULATION
 from .ground import Ground, as_points
+from .ranked import GREEDY_SHARE, Ranked
 
-POPULATION = 200
-GENERATIONS = 5
 KEY_SHARE = 0.2
-GREEDY_SHARE = 0.6
-ELITE = 24  # measured points that join the population
 IMMIGRANTS = 1_500  # fresh samples that compete for a place in it
 FIRST_IMMIGRANTS = 40_000
 FULL_BATCH = 16
 OUTLINES = 150  # the best of each are kept, beside the population
-PRESSURE = 8  # a parent's odds are its predicted speed to this power
 LEADERS = 2  # measured points whose neighbours are tried
 POLISHED, TRADED = 6, 3  # outlines, in each generation
 NOISE = 0.03
@@ -31,42 +24,12 @@ PROMISING = 1.25  # times the best prediction
 PER_OUTLINE, PER_OUTLINE_IN_BATCH = 6, 3
 
 
-@dataclass(frozen=True)
-class Ranked:
-    """Points and what the model predicts of them."""
-
-    points: Points
-    seconds: Column
-    outline: NDArray[np.int64]
-
-    def __getitem__(self, chosen: NDArray[Any] | slice) -> "Ranked":
-        return Ranked(self.points[chosen], self.seconds[chosen], self.outline[chosen])
-
-    def merged(self, other: "Ranked") -> "Ranked":
-        """The distinct points of both, fastest first."""
-        parts = zip(vars(self).values(), vars(other).values(), strict=True)
-        both = Ranked(*map(np.concatenate, parts))
-        weights = np.random.default_rng(0).integers(2**62, size=both.points.shape[1])
-        _, first = np.unique(both.points @ weights, return_index=True)  # by a hash of each row
-        return both[first].sorted()
-
-    def sorted(self) -> "Ranked":
-        return self[np.argsort(self.seconds, kind="stable")]
-
-    def varied(self, most: int) -> "Ranked":
-        """Only the first `most` points of each outline."""
-        order = np.argsort(self.outline, kind="stable")
-        grouped = self.outline[order]
-        place = np.empty(len(order), np.int64)
-        place[order] = np.arange(len(order)) - np.searchsorted(grouped, grouped)
-        return self[place < most]
-
-
 class ConstraintGA:
     learns = True
 
-    def __init__(self, ground: Ground) -> None:
-        self._ground = ground
+    def __init__(self, ground: Ground, by_importance: bool = True) -> None:
+        """Without `by_importance` this is RCGA, which draws its key variables evenly."""
+        self._ground, self._by_importance = ground, by_importance
         self._pool = ground.array([])  # kept from one round to the next
 
     def propose(self, count: int) -> list[Point]:
@@ -77,11 +40,11 @@ class ConstraintGA:
         fresh = int(effort * FIRST_IMMIGRANTS) if first else IMMIGRANTS
         immigrants = self._predict(ground.sampler.sample(ground.rng, fresh))
         pool = immigrants.sorted().varied(2).merged(self._predict(np.concatenate([self._pool, elite])))
-        if not len(pool.points):
+        if not pool:
             return ground.fresh(count)
         for generation in range(max(round(effort * GENERATIONS), 2)):
             population = pool.varied(PER_OUTLINE)[:POPULATION]
-            mothers, fathers = self._roulette(population), self._roulette(population)
+            mothers, fathers = (population.roulette(ground.rng, POPULATION) for _ in range(2))
             mothers[: len(elite)] = elite  # a measurement outweighs what the model makes of it
             children = breed(ground, mothers, fathers, self._keys())
             polished = self._polish(pool, OUTLINES // 2 if first else POLISHED, graft=generation % 2 == 1)
@@ -106,16 +69,12 @@ class ConstraintGA:
         return np.concatenate([steps, further])
 
     def _predict(self, points: Points) -> Ranked:
-        prediction = self._ground.model.predict(points)
-        return Ranked(points, prediction.seconds, prediction.outline)
-
-    def _roulette(self, population: Ranked) -> Points:
-        odds = (population.seconds[0] / population.seconds) ** PRESSURE
-        return population.points[self._ground.rng.choice(len(odds), POPULATION, p=odds / odds.sum())]
+        return Ranked.of(self._ground, points)
 
     def _keys(self) -> list[Variable]:
         """Variables drawn by their importance to the model; evenly, before it has learned any."""
-        variables, gains = self._ground.space.variables, self._ground.model.importance()
+        variables = self._ground.space.variables
+        gains = self._ground.model.importance() * self._by_importance
         varies = np.array([x.bounds[0] < x.bounds[1] for x in variables])
         odds = (gains + 0.1 * gains.mean() + 1e-9) * varies + 1e-12
         count = max(round(KEY_SHARE * varies.sum()), 1)
@@ -125,7 +84,7 @@ class ConstraintGA:
     def _choose(self, pool: Ranked, count: int) -> list[Point]:
         """Mostly the best predicted points. The rest go where the model knows least."""
         ground = self._ground
-        pool = self._untried(pool)
+        pool = pool.untried(ground)
         greedy = pool.varied(PER_OUTLINE_IN_BATCH if ground.seconds else 1)
         greedy = greedy[: round(GREEDY_SHARE * count)]
         bar = PROMISING * pool.seconds.min(initial=np.inf)
@@ -135,17 +94,10 @@ class ConstraintGA:
         novel = novel[novel.seconds < bar].varied(1)
         leaders = ground.best(LEADERS)
         nearby = [neighbours(ground.space, leaders), trades(ground.space, leaders[:1])]
-        mutants = self._untried(self._predict(np.concatenate(nearby)))
+        mutants = self._predict(np.concatenate(nearby)).untried(ground)
         # Noise in the order gives a turn to changes that the model thinks make no difference.
-        order = np.argsort(mutants.seconds * ground.rng.lognormal(0, NOISE, len(mutants.seconds)))
+        order = np.argsort(mutants.seconds * ground.rng.lognormal(0, NOISE, len(mutants)))
         explorers = itertools.zip_longest(as_points(mutants.points[order]), as_points(novel.points))
 
         ranked = [*as_points(greedy.points), *(x for pair in explorers for x in pair if x)]
-        chosen = list(dict.fromkeys([*ranked, *as_points(pool.points[:count])]))
-        if len(chosen) < count:
-            chosen = list(dict.fromkeys([*chosen, *ground.fresh(count)]))
-        return chosen[:count]
-
-    def _untried(self, ranked: Ranked) -> Ranked:
-        taken = self._ground.taken
-        return ranked[np.array([point not in taken for point in as_points(ranked.points)], bool)]
+        return ground.filled([*ranked, *as_points(pool.points[:count])], count)

@@ -19,11 +19,12 @@ def as_points(points: Points) -> list[Point]:
 
 
 class Ground:
-    def __init__(self, model: CostModel, rng: np.random.Generator) -> None:
+    def __init__(self, model: CostModel, rng: np.random.Generator, temperature: float = 0.1) -> None:
         self.model = model
         self.space = model.plan.space
         self.sampler = Sampler(self.space)
         self.rng = rng
+        self.temperature = temperature
         self.taken: set[Point] = set()  # tried, or being tried now
         self.seconds: dict[Point, float] = {}  # infinite for a failure
         self._trained_rows = 0
@@ -49,6 +50,17 @@ class Ground:
     def best(self, count: int) -> Points:
         ranked = sorted(self.seconds, key=self.seconds.__getitem__)[:count]
         return self.array([point for point in ranked if np.isfinite(self.seconds[point])])
+
+    def any_values(self, *shape: int) -> Points:
+        """Points whose knobs are drawn one by one, with no regard for each other."""
+        return np.stack([self.rng.choice(values, shape) for values in self.space.choices], axis=-1)
+
+    def filled(self, points: list[Point], count: int) -> list[Point]:
+        """The first `count` distinct `points`, made up with fresh ones."""
+        distinct = dict.fromkeys(points)
+        if len(distinct) < count:
+            distinct |= dict.fromkeys(self.fresh(count))
+        return list(distinct)[:count]
 
     def fresh(self, count: int) -> list[Point]:
         """Distinct valid points that are not taken; fewer than `count` only if no more exist."""

@@ -1,19 +1,19 @@
 """One search across kernel families, which gives each the trials that its results have earned."""
 
+import functools
 import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-import numpy as np
-
-from heron_tune.cost_model.learned import CostModel, Training
-from heron_tune.schedules.plan import Plan
 from heron_tune.schedules.space import Point
 from heron_tune.trial import Candidate
 
+from . import ga, idea, sa, sdga, srga
 from .cga import ConstraintGA
 from .crand import ConstrainedRandom
+from .crands import SiftedRandom
+from .evolution import Evolution
 from .ground import Ground
 
 
@@ -24,7 +24,17 @@ class Method(Protocol):
         """Distinct valid points that are not taken; fewer than `count` only if no more exist."""
 
 
-METHODS: dict[str, Callable[[Ground], Method]] = {"CGA": ConstraintGA, "CRAND": ConstrainedRandom}
+METHODS: dict[str, Callable[[Ground], Method]] = {
+    "CGA": ConstraintGA,
+    "CRAND": ConstrainedRandom,
+    "CRANDS": SiftedRandom,
+    "RCGA": functools.partial(ConstraintGA, by_importance=False),
+    "GA": functools.partial(Evolution, ga.generation),
+    "SA": functools.partial(Evolution, sa.generation),
+    "SRGA": functools.partial(Evolution, srga.generation),
+    "SDGA": functools.partial(Evolution, sdga.generation),
+    "IDEA": functools.partial(Evolution, idea.generation),
+}
 
 SHARPNESS = 8  # a family 10% behind gets half the leader's trials; one 50% behind, a 25th
 AUDITION = 3  # trials that every family gets, whatever the model says of it
@@ -32,16 +42,13 @@ SMALLEST_BATCH = 3  # a family saves its share up until it is worth a round of s
 
 
 class _Contender:
-    def __init__(
-        self, plan: Plan, method: str, cold: bool, training: Training, rng: np.random.Generator
-    ) -> None:
-        self.plan = plan
-        self.ground = Ground(CostModel(plan, cold, training), rng)
-        self.method = METHODS[method](self.ground)
+    def __init__(self, ground: Ground, method: str) -> None:
+        self.ground = ground
+        self.method = METHODS[method](ground)
         self.credit = 0.0
         self.exhausted = False
-        sample = self.ground.sampler.sample(rng, 2_000)
-        self.estimate = float(self.ground.model.predict(sample).seconds.min(initial=1.0))
+        sample = ground.sampler.sample(ground.rng, 2_000)
+        self.estimate = float(ground.model.predict(sample).seconds.min(initial=1.0))
 
     @property
     def best(self) -> float:
@@ -54,10 +61,8 @@ class _Contender:
 
 
 class Portfolio:
-    def __init__(
-        self, plans: Sequence[Plan], method: str, cold: bool, training: Training, rng: np.random.Generator
-    ) -> None:
-        self._contenders = {plan.family: _Contender(plan, method, cold, training, rng) for plan in plans}
+    def __init__(self, grounds: Sequence[Ground], method: str) -> None:
+        self._contenders = {ground.model.plan.family: _Contender(ground, method) for ground in grounds}
         self.train_seconds = 0.0
         self.search_seconds = 0.0
 
@@ -88,7 +93,7 @@ class Portfolio:
                 points = contender.method.propose(share)
                 contender.ground.taken.update(points)
                 contender.exhausted = len(points) < share
-                plan = contender.plan
+                plan = contender.ground.model.plan
                 chosen += [Candidate(plan.task, plan.family, plan.space.config(x)) for x in points]
         self.search_seconds += time.perf_counter() - start
         return chosen

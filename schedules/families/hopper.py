@@ -116,4 +116,5 @@ def declare(plan: Plan) -> None:
         raster=grid.raster,
         ping_pong=tiling.ping_pong,
         stream_k=grid.stream_k,
+        zigzag=grid.zigzag,
     )

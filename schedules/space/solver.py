@@ -1,6 +1,6 @@
 """The same Space in OR-Tools CP-SAT, for the questions on which rejection sampling starves."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -49,15 +49,18 @@ class Solver:
         # Presolve takes several times longer than the search itself on models this small.
         return self._first(model, _engine(presolve=False))
 
-    def nearest(self, target: Point, pins: Pins) -> Point | None:
-        """The valid point under `pins` that changes the fewest knobs of `target`, by the least."""
+    def nearest(self, target: Point, pins: Pins, free: Set[Knob] = frozenset()) -> Point | None:
+        """The valid point under `pins` that changes the fewest knobs of `target`, by the least.
+
+        Changes to the `free` knobs do not count.
+        """
         model = self._model(pins)
         change = sum(len(knob.values) for knob in self.space.knobs)  # outweighs all the steps
         cost = []
         for knob, wanted in zip(self.space.knobs, target, strict=True):
             by_distance = np.argsort(np.abs(np.array(knob.values) - wanted), kind="stable")
             for steps, index in enumerate(by_distance):
-                if knob.values[index] != wanted:
+                if knob.values[index] != wanted and knob not in free:
                     cost.append((change + steps) * self._equals(model, knob, knob.values[index]))
         model.minimize(sum(cost))
         return self._first(model, _engine())

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -74,6 +75,22 @@ class Space:
     @property
     def variables(self) -> list[Variable]:
         return [*self.knobs, *self.derived]
+
+    @functools.cached_property
+    def choices(self) -> list[tuple[int, ...]]:
+        """Each knob's values, less those that a constraint on that knob alone rules out."""
+        choices = []
+        for knob in self.knobs:
+            own = [rule for rule in self.constraints if rule.holds.knobs == {knob}]
+            allowed = Values([knob], np.array(knob.values)[:, None]).satisfy(own)
+            choices.append(tuple(itertools.compress(knob.values, allowed)))
+        return choices
+
+    def narrowed(self, constraints: Sequence[Constraint]) -> "Space":
+        space = Space()
+        space.stages, space.knobs, space.derived = self.stages, self.knobs, self.derived
+        space.constraints = [*self.constraints, *constraints]
+        return space
 
     def variable(self, name: str) -> Variable:
         variables = {variable.name: variable for variable in self.variables}

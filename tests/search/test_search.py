@@ -12,7 +12,8 @@ TASK = gemm(2000, 1000, 3000)
 
 
 def search(plans, method, rounds, seconds_of, seed=0, size=32):
-    portfolio, tried = Portfolio(plans, method, False, Training(), np.random.default_rng(seed)), []
+    rng = np.random.default_rng(seed)
+    portfolio, tried = Portfolio([Ground(CostModel(x, False, Training()), rng) for x in plans], method), []
     for _ in range(rounds):
         batch = portfolio.propose(size)
         for candidate, seconds in zip(batch, seconds_of(batch), strict=True):

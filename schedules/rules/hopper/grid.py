@@ -134,6 +134,7 @@ class Grid:
     persistent: Expr
     stream_k: Expr
     raster: Expr
+    zigzag: Expr
     writer: Step[KernelWriter]
     walk: Step[Walk]
 
@@ -196,4 +197,4 @@ def schedule_tiles(plan: Plan, tiling: Tiling, cluster: Cluster) -> Grid:
             rank=w.let("rank", w.block % size),
         )
 
-    return Grid(tiles * cluster.sharing, blocks, steps, persistent, stream_k, raster, writer, walk)
+    return Grid(tiles * cluster.sharing, blocks, steps, persistent, stream_k, raster, zigzag, writer, walk)

@@ -189,5 +189,5 @@ def stage_output(plan: Plan, tiling: Tiling, cluster: Cluster, grid: Grid) -> Ou
         )
 
     vector = where(staged, CHUNK // dtype.size, where(tiling.swap, 1, 2 - dag.shape[1] % 2))
-    store = Store(vector, where(staged, row_bytes, FRAGMENT_COLUMNS * dtype.size), by_tma=staged)
+    store = Store(vector, where(staged, row_bytes, FRAGMENT_COLUMNS * dtype.size), evict_first=evict_first)
     return Output(store, size, results)

@@ -1,0 +1,1 @@
+"""Scripts that run the studies from a checkout."""

@@ -1,0 +1,68 @@
+"""Points in the order that the cost model puts them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from heron_tune.cost_model.batch import Column
+from heron_tune.schedules.space import Point, Points
+
+from .ground import Ground, as_points
+
+GREEDY_SHARE = 0.6
+PRESSURE = 8  # a parent's odds are its predicted speed to this power
+
+
+@dataclass(frozen=True)
+class Ranked:
+    """Points and what the model predicts of them."""
+
+    points: Points
+    seconds: Column
+    outline: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, ground: Ground, points: Points) -> "Ranked":
+        prediction = ground.model.predict(points)
+        return cls(points, prediction.seconds, prediction.outline)
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    def __getitem__(self, chosen: NDArray[Any] | slice) -> "Ranked":
+        return Ranked(self.points[chosen], self.seconds[chosen], self.outline[chosen])
+
+    def merged(self, other: "Ranked") -> "Ranked":
+        """The distinct points of both, fastest first."""
+        parts = zip(vars(self).values(), vars(other).values(), strict=True)
+        both = Ranked(*map(np.concatenate, parts))
+        weights = np.random.default_rng(0).integers(2**62, size=both.points.shape[1])
+        _, first = np.unique(both.points @ weights, return_index=True)  # by a hash of each row
+        return both[first].sorted()
+
+    def sorted(self) -> "Ranked":
+        return self[np.argsort(self.seconds, kind="stable")]
+
+    def varied(self, most: int) -> "Ranked":
+        """Only the first `most` points of each outline."""
+        order = np.argsort(self.outline, kind="stable")
+        grouped = self.outline[order]
+        place = np.empty(len(order), np.int64)
+        place[order] = np.arange(len(order)) - np.searchsorted(grouped, grouped)
+        return self[place < most]
+
+    def untried(self, ground: Ground) -> "Ranked":
+        return self[np.array([point not in ground.taken for point in as_points(self.points)], bool)]
+
+    def roulette(self, rng: np.random.Generator, count: int) -> Points:
+        odds = (self.seconds.min() / self.seconds) ** PRESSURE
+        return self.points[rng.choice(len(odds), count, p=odds / odds.sum())]
+
+
+def epsilon_greedy(ground: Ground, pool: Ranked, count: int) -> list[Point]:
+    """Mostly the best predicted of a sorted pool of valid points, and the rest at random from it."""
+    points, greedy = pool.untried(ground).points, round(GREEDY_SHARE * count)
+    others = ground.rng.permutation(points[greedy:])[: count - greedy]
+    return ground.filled(as_points(np.concatenate([points[:greedy], others])), count)

@@ -1,0 +1,1 @@
+"""Why a schedule is fast: ablations, explanations, reports, and studies of the tuner itself."""

@@ -1,0 +1,114 @@
+"""Hold chosen knobs, or derived variables, at chosen values."""
+
+import copy
+import fnmatch
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, TypeAlias
+
+from .errors import InputError, unknown
+from .families import plans_for
+from .plan import Plan
+from .space import Config, Constraint, Knob, Space, Variable
+from .task import Task
+
+if TYPE_CHECKING:
+    from .space.solver import Solver
+
+Pins: TypeAlias = Mapping[str, tuple[int, ...]]  # a variable's name -> the values that it may take
+
+
+class UnknownNameError(InputError):
+    pass
+
+
+def pinned_plans(task: Task, family: str, pins: Pins) -> list[Plan]:
+    """As `plans_for`, narrowed to `pins`. A family that cannot meet them is left out."""
+    plans, refusals = [], []
+    for plan in plans_for(task, family):
+        try:
+            plans.append(narrowed(plan, pins))
+        except InputError as refusal:
+            refusals.append((not isinstance(refusal, UnknownNameError), f"{plan.family} family: {refusal}"))
+    if not plans:  # a family that knows all the names has the more useful thing to say
+        raise InputError(max(refusals, key=lambda refusal: refusal[0])[1])
+    return plans
+
+
+def narrowed(plan: Plan, pins: Pins) -> Plan:
+    if not pins:
+        return plan
+    space, pins = plan.space, resolved(plan.space, pins)
+    _require_possible(space, pins)
+    variables = {space.variable(name): values for name, values in pins.items()}
+    plan = copy.copy(plan)
+    plan.space = space.narrowed([Constraint(x.stage, "pinned", x.among(variables[x])) for x in variables])
+    return plan
+
+
+def repaired(space: Space, config: Config, pins: Pins) -> dict[str, int]:
+    """The valid point under `pins` that is nearest to `config`."""
+    point = _solver(space).nearest(space.point(config), resolved(space, pins))
+    assert point, "pins are checked by `narrowed`"
+    return space.config(point)
+
+
+def resolved(space: Space, pins: Pins) -> Pins:
+    """With full names. A pin may give the end of one name, or a pattern such as `?.shared.offset`."""
+    return {x.name: values for name, values in pins.items() for x in _named(space, name)}
+
+
+def _named(space: Space, name: str) -> list[Variable]:
+    wanted, variables = name.lower(), {x.name.lower(): x for x in space.variables}
+    if matches := [variables[x] for x in variables if fnmatch.fnmatchcase(x, wanted)]:
+        return matches
+    endings = [variables[x] for x in variables if x.endswith(f".{wanted}")]
+    endings = [x for x in endings if isinstance(x, Knob)] or endings
+    if len(endings) > 1:
+        raise InputError(f"{name!r} could be {' or '.join(x.name for x in endings)}")
+    if not endings:
+        names = [x.name if "." in name else x.name.rpartition(".")[2] for x in space.knobs]
+        raise UnknownNameError(str(unknown("knob", name, names)))
+    return endings
+
+
+def _solver(space: Space) -> "Solver":
+    from .space.solver import Solver  # OR-Tools is slow to import
+
+    return Solver(space)
+
+
+def _spelt(pins: Pins) -> str:
+    return " ".join(f"{name}={','.join(map(str, values))}" for name, values in pins.items())
+
+
+def _require_possible(space: Space, pins: Pins) -> None:
+    solver = _solver(space)
+    if not (conflict := solver.conflict(pins)):
+        return
+    guilty = {name: pins[name] for name in conflict.pins}
+    reasons = [str(rule) for rule in conflict.constraints] or _beyond_its_values(space, pins, *guilty)
+
+    wishes = {knob: pins[knob.name][0] for knob in space.knobs if knob.name in pins}
+    kept = dict(pins)
+    while conflict and conflict.pins:  # there may be further conflicts behind the first
+        kept = {name: values for name, values in kept.items() if name not in conflict.pins}
+        conflict = solver.conflict(kept)
+    target = tuple(wishes.get(knob, knob.values[0]) for knob in space.knobs)
+    message = f"no valid point has {_spelt(guilty)}: {'; '.join(reasons)}"
+    if point := solver.nearest(target, kept, free=set(space.knobs) - set(wishes)):
+        values = space.evaluate([point])
+        nearest = {name: (int(values[space.variable(name)][0]),) for name in pins}
+        message += f". The nearest valid point has {_spelt(nearest)}"
+    raise InputError(message)
+
+
+def _beyond_its_values(space: Space, pins: Pins, *names: str) -> list[str]:
+    """Why pins fail with no constraint to blame, and which constraints they would break anyway."""
+    reasons = [
+        f"{x} is one of {sorted(x.values)}" if isinstance(x, Knob) else f"{x} = {x.operands[0]}"
+        for x in map(space.variable, names)
+    ]
+    # The solver knows only the listed values. NumPy takes any, if they cannot divide by zero.
+    given = {x: pins[x.name][0] for x in space.knobs if x.name in pins and pins[x.name][0] >= x.bounds[0]}
+    broken = space.violations(tuple(given.get(knob, knob.values[0]) for knob in space.knobs))
+    return reasons + [f"it would also break {rule}" for rule in broken if rule.holds.knobs <= set(given)]
