@@ -1,4 +1,4 @@
-"""Text as people save it, and users' text made safe to show."""
+"""Text as people save it, and text to show them."""
 
 import codecs
 from pathlib import Path
@@ -43,3 +43,7 @@ def read_text(path: Path, limit: int) -> str:
 def printable(text: str) -> str:
     """One line, with no character that a terminal would act on."""
     return "".join(x if x.isprintable() else x.encode("unicode_escape").decode() for x in text)
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.2f} us" if seconds < 1e-3 else f"{seconds * 1e3:.3f} ms"

@@ -4,15 +4,14 @@ import math
 import time
 from typing import Self
 
-from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
 from heron_tune.progress import Observer
 from heron_tune.records import Record
 from heron_tune.result import Result
-from heron_tune.text import printable
+from heron_tune.text import duration, printable
 
-from .summary import duration
+from .display import new_console
 
 LINE_EVERY = 10.0  # seconds
 
@@ -21,7 +20,7 @@ class ProgressBar(Observer):
     def __init__(self, verbose: bool) -> None:
         self.results: list[Result] = []
         self._verbose = verbose
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._console = new_console(stderr=True)
         self._bar = Progress(
             SpinnerColumn(),
             TextColumn("{task.description}", markup=False),
@@ -49,7 +48,7 @@ class ProgressBar(Observer):
         self._name, self._max_trials, self._deadline = (printable(name), max_trials, deadline or math.inf)
         self._first, self._last_line = None, time.monotonic()
         self._bar.reset(self._task, description=self._name, total=max_trials, completed=trials, status="")
-        self._say(f"{self._name}: " + (f"resuming from {trials} trials" if trials else "tuning"))
+        self._say(f"{self._name}: " + (f"resuming from {trials} trials" if trials else "starting"))
 
     def trial_finished(self, record: Record, trials: int, best: float | None) -> None:
         now, label = time.monotonic(), " (estimate)" * (record.source == "estimated")

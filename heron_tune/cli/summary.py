@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from heron_tune.result import Result
-from heron_tune.text import printable
+from heron_tune.text import duration, printable
+
+from .display import new_table
 
 _STOPS = {
     "max_trials": "reached the trial count",
@@ -18,14 +19,8 @@ _STOPS = {
 }
 
 
-def duration(seconds: float) -> str:
-    return f"{seconds * 1e6:.2f} us" if seconds < 1e-3 else f"{seconds * 1e3:.3f} ms"
-
-
 def print_summary(console: Console, results: Sequence[Result], complete: bool) -> None:
     measured = results[0].source == "measured"
-    if not console.is_terminal:
-        console.width = max(console.width, 160)  # nothing to fit, so no cell need be folded
     console.print(_table(results, measured))
     for result in results:
         for line in _details(result):
@@ -43,17 +38,8 @@ def print_summary(console: Console, results: Sequence[Result], complete: bool) -
 def _table(results: Sequence[Result], measured: bool) -> Table:
     how, mark = ("Measured on", "") if measured else ("Estimated for", "Est. ")
     title = printable(f"{how} the {results[0].device}, {results[0].cache} cache")
-    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in ("Case", "Problem", "Family"):
-        table.add_column(heading, overflow="fold")
-    for heading in (
-        "Latency" if measured else "Est. latency",
-        f"{mark}TFLOP/s",
-        f"{mark}Roofline",
-        "Trials",
-        "Failed",
-    ):
-        table.add_column(heading, justify="right", overflow="fold")
+    speeds = "Latency" if measured else "Est. latency", f"{mark}TFLOP/s", f"{mark}Roofline"
+    table = new_table(["Case", "Problem", "Family"], [*speeds, "Trials", "Failed"], title)
     for x in results:
         figures = (
             duration((x.latency_ms or x.estimate_ms) / 1e3),

@@ -3,11 +3,10 @@
 import argparse
 import json
 
-from rich.console import Console
-
 from heron_tune.api import run_replay, run_tuning
 
 from .arguments import overrides
+from .display import new_console
 from .progress_bar import ProgressBar
 from .summary import print_summary
 
@@ -23,11 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
         complete = True
     finally:  # the cases that did finish are reported even if a later one did not
         if bar.results:
-            print_summary(
-                Console(stderr=arguments.json, markup=False, highlight=False, emoji=False),
-                bar.results,
-                complete,
-            )
+            print_summary(new_console(arguments.json), bar.results, complete)
             if arguments.json:
                 print(json.dumps({"cases": [result.to_json() for result in bar.results]}))
     return 0

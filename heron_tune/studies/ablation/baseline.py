@@ -1,0 +1,71 @@
+"""The schedule that an ablation starts from."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+
+from heron_tune.config import Case, Settings
+from heron_tune.logged import LoggedCase, logged_cases, with_pins
+from heron_tune.measure.runner import Runner
+from heron_tune.progress import Observer
+from heron_tune.records import CaseFolder
+from heron_tune.schedules.errors import InputError, JobError, unknown
+from heron_tune.schedules.pins import pinned_plans
+from heron_tune.schedules.task import Task
+from heron_tune.trial import Candidate
+from heron_tune.tuner import CaseTuner
+
+SHORT_RUN = 128  # trials
+
+
+def families_with(stage: str | None, task: Task, settings: Settings) -> list[str]:
+    plans = pinned_plans(task, settings.family, settings.set)
+    if families := [plan.family for plan in plans if stage in (None, *plan.space.stages)]:
+        return families
+    raise unknown("stage", str(stage), dict.fromkeys(x for plan in plans for x in plan.space.stages))
+
+
+def find_baseline(
+    case: Case, families: list[str], log: Path | None, settings: Settings, runner: Runner, observer: Observer
+) -> Candidate:
+    """The best in `log`; or else in the case's own log, which a short run tops up if need be."""
+    task = Task(case.problem, runner.hardware)
+    if log:
+        (logged,) = logged_cases(log, settings.family, [case])
+    else:
+        logged = _own_log(case, families, settings, runner, observer)
+    logged.records = [x for x in logged.records if x.candidate.family in families]
+    if not logged.records:
+        raise InputError(f"{logged.log} has no record of {case.problem} in the {' or '.join(families)} family")
+    best, _ = logged.best(task, logged.comparable(task, settings.cache, settings.set))
+    baseline = with_pins(best, settings.set)
+
+    runner.prepare(task)
+    (outcome,) = runner.confirm([baseline])
+    if failure := outcome.failure:
+        raise JobError(f"the baseline from {logged.log} failed: {failure.cause}: {failure.message}")
+    return baseline
+
+
+def _own_log(
+    case: Case, families: list[str], settings: Settings, runner: Runner, observer: Observer
+) -> LoggedCase:
+    task, trials = Task(case.problem, runner.hardware), min(settings.max_trials, SHORT_RUN)
+    spaces = {plan.family: plan.space for plan in pinned_plans(task, settings.family, settings.set)}
+
+    with contextlib.closing(CaseFolder(Path(settings.out_name).expanduser(), case.name)) as folder:
+
+        def usable() -> LoggedCase:
+            records = [
+                x
+                for x in folder.history(task, runner.source, settings.cache)
+                if x.candidate.family in families and spaces[x.candidate.family].allows(x.candidate.config)
+            ]
+            return LoggedCase(case.name, case.problem, folder.log_path, records)
+
+        if len((logged := usable()).records) >= trials:
+            return logged
+        family = families[0] if len(families) == 1 else settings.family
+        short = dataclasses.replace(settings, family=family, max_trials=trials)
+        CaseTuner(case, short, runner, folder, observer).run(deadline=None)
+        return usable()

@@ -1,0 +1,131 @@
+"""Choose the points of an ablation, measure them, and work out the effects."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from heron_tune.config import Case, Settings
+from heron_tune.measure.runner import Runner
+from heron_tune.progress import Observer
+from heron_tune.records import Record, folder_name
+from heron_tune.schedules.errors import JobError
+from heron_tune.schedules.pins import pinned_plans
+from heron_tune.schedules.task import Task
+from heron_tune.studies.sweep import sweep
+from heron_tune.trial import Candidate, Source
+
+from .baseline import families_with, find_baseline
+from .effects import Noise, knob_effect, stage_effect
+from .findings import Ablation, Baseline, KnobResult, PointResult, StageResult
+from .variations import Variations, variations
+
+REPEAT_EVERY = 25  # points; the baseline is timed among them, so that its noise includes any drift
+FEWEST_REPEATS = 8
+
+
+@dataclass(frozen=True)
+class Request:
+    stage: str | None  # None for all
+    samples: int
+    baseline_log: Path | None = None
+    release: bool = False
+
+
+def ablation_folder(settings: Settings, case: Case) -> Path:
+    return Path(settings.out_name).expanduser() / folder_name(case.name) / "ablation"
+
+
+def ablate(case: Case, request: Request, settings: Settings, runner: Runner, observer: Observer) -> Ablation:
+    task = Task(case.problem, runner.hardware)
+    families = families_with(request.stage, task, settings)
+    baseline = find_baseline(case, families, request.baseline_log, settings, runner, observer)
+    space = pinned_plans(task, baseline.family, settings.set)[0].space
+
+    varied, drawn = {}, {}
+    for stage in [request.stage] if request.stage else space.stages:
+        varied[stage] = variations(space, space.point(baseline.config), stage, request.release)
+        # The order is the stage's own, so a run with more samples or stages reuses these.
+        rng = np.random.default_rng([settings.seed, zlib.crc32(stage.encode())])
+        points = rng.permutation(varied[stage].points[1:])[: request.samples - 1]
+        drawn[stage] = [Candidate(task, baseline.family, space.config(x)) for x in points]
+
+    queue = _with_repeats([x for points in drawn.values() for x in points], baseline, runner.source)
+    log = ablation_folder(settings, case) / "trials.txt"
+    records = sweep(f"{case.name}, ablation", queue, runner, settings.cache, log, observer)
+    repeats = [record for x, record in zip(queue, records, strict=True) if x is baseline]
+    others = (record for x, record in zip(queue, records, strict=True) if x is not baseline)
+    scale = _Scale(repeats, log)
+
+    return Ablation(
+        name=case.name,
+        op=case.problem.op,
+        args=case.problem.args,
+        problem=str(case.problem),
+        device=task.hardware.name,
+        cache=settings.cache,
+        source=runner.source,
+        family=baseline.family,
+        baseline=scale.baseline,
+        stages=[_stage_result(x, varied[x], [next(others) for _ in drawn[x]], scale) for x in varied],
+    )
+
+
+def _with_repeats(points: list[Candidate], baseline: Candidate, source: Source) -> list[Candidate]:
+    count = max(len(points) // REPEAT_EVERY, FEWEST_REPEATS) if source == "measured" else 1
+    cuts = [len(points) * part // count for part in range(count + 1)]
+    return [x for start, stop in zip(cuts, cuts[1:], strict=False) for x in (baseline, *points[start:stop])]
+
+
+class _Scale:
+    """The baseline's repeated timings, against which every other is read."""
+
+    def __init__(self, repeats: Sequence[Record], log: Path) -> None:
+        if failure := next((x.failure for x in repeats if x.failure), None):
+            raise JobError(
+                f"the baseline failed when it was run again: {failure.cause}: {failure.message}. "
+                f"To start afresh, move {log} away"
+            )
+        logs = np.log([x.seconds or 0 for x in repeats])
+        self._source = repeats[0].source
+        self._seconds = float(np.exp(logs.mean())) if len(logs) > 1 else repeats[0].seconds or 0
+        self.noise = Noise(float(logs.var(ddof=1)) if len(logs) > 1 else 0, len(logs))
+        self.centre = self._point(repeats[0], self._seconds)
+        times = self.centre.latency_ms, self.centre.estimate_ms
+        self.baseline = Baseline(self.centre.knobs, *times, len(logs), self.noise.variance**0.5)
+
+    def point(self, record: Record) -> PointResult:
+        return self._point(record, record.seconds)
+
+    def _point(self, record: Record, seconds: float | None) -> PointResult:
+        ms, failure = seconds and seconds * 1e3, record.failure
+        return PointResult(
+            knobs=dict(record.candidate.config),
+            status=str(failure.cause) if failure else "ok",
+            message=failure.message if failure else None,
+            latency_ms=ms if self._source == "measured" else None,
+            estimate_ms=ms if self._source == "estimated" else None,
+            ratio=seconds and seconds / self._seconds,
+        )
+
+
+def _stage_result(name: str, varied: Variations, records: list[Record], scale: _Scale) -> StageResult:
+    points = [scale.centre, *map(scale.point, records)]
+    worked = [x for x in points if x.ratio]
+    samples = np.log([x.ratio or 0 for x in worked])
+    settings = np.array([[x.knobs[knob.name] for knob in varied.own] for x in worked], np.int64)
+    population = len(varied.points) - 1 - (len(points) - len(worked))
+    return StageResult(
+        name=name,
+        valid_settings=len(varied.points),
+        coupled=[knob.name for knob in varied.coupled],
+        effect=stage_effect(samples[1:], population, scale.noise) if len(worked) > 1 else None,
+        knob_effects=[
+            KnobResult(knob.name, scale.centre.knobs[knob.name], *found)
+            for column, knob in enumerate(varied.own)
+            if (found := knob_effect(settings, samples, column, scale.noise))
+        ],
+        points=points,
+    )

@@ -1,0 +1,40 @@
+"""The look that all plots share."""
+
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+INK, MAIN, ACCENT = "#22272e", "#2b6cb0", "#dd6b20"
+FAMILY_COLOURS = {"wmma": "#38a169", "mma": ACCENT, "hopper": MAIN}
+
+matplotlib.rcParams.update({
+    "text.parse_math": False,  # a name may hold dollar signs
+    "font.size": 9,
+    "axes.titlesize": 9.5,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "0.92",
+    "legend.frameon": False,
+})  # fmt: skip
+
+
+def new_figure(width: float, height: float) -> Any:
+    return Figure((width, height), dpi=130, layout="constrained")
+
+
+def plain_log_axis(axis: Any, unit: str = "") -> None:
+    """A log scale, labelled in plain numbers at a pitch that suits what has been drawn."""
+    axis.axes.set(**{f"{axis.axis_name}scale": "log"})
+    low, high = sorted(axis.get_view_interval())
+    if (decades := np.log10(high / low)) < 0.7:
+        axis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
+    else:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 3, 5) if decades < 2.5 else (1,)))
+    axis.set_minor_locator(NullLocator())
+    axis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:,g}{unit}"))
