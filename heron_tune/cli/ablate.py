@@ -73,7 +73,10 @@ def _print(console: Console, ablation: Ablation) -> None:
         if stage.coupled:
             console.print(f"{stage.name} is coupled with {', '.join(stage.coupled)}", soft_wrap=True)
 
-    table = new_table(["Knob"], ["Baseline", "Changed to", f"{mark}Effect", "95% interval"])
+    table = new_table(["Knob", "Worst value"], [f"{mark}Mean", "95% interval"])
     for knob in ablation.ranked_knobs:
-        table.add_row(knob.name, str(knob.baseline), str(knob.value), *_effect_cells(knob.effect))
+        worst = max(knob.steps, key=lambda step: step.ratio)
+        company = ", ".join(x.rpartition(".")[2] for x in worst.moved)
+        cell = f"{worst.value}: {worst.ratio:.3f}x" + f" (with {company})" * bool(company)
+        table.add_row(f"{knob.name} = {knob.baseline}", cell, *_effect_cells(knob.effect))
     console.print(table)

@@ -36,7 +36,9 @@ def find_baseline(
         logged = _own_log(case, families, settings, runner, observer)
     logged.records = [x for x in logged.records if x.candidate.family in families]
     if not logged.records:
-        raise InputError(f"{logged.log} has no record of {case.problem} in the {' or '.join(families)} family")
+        raise InputError(
+            f"{logged.log} has no record of {case.problem} in the {' or '.join(families)} family"
+        )
     best, _ = logged.best(task, logged.comparable(task, settings.cache, settings.set))
     baseline = with_pins(best, settings.set)
 

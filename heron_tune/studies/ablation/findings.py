@@ -22,11 +22,20 @@ class PointResult:
 
 
 @dataclass(frozen=True)
+class Step:
+    """One knob at another value, in the setting nearest to the baseline that allows it."""
+
+    value: int
+    ratio: float
+    moved: list[str]  # the other knobs that had to change with it
+
+
+@dataclass(frozen=True)
 class KnobResult:
     name: str
     baseline: int
-    value: int  # the one that changes the latency most
-    effect: Effect
+    effect: Effect  # the mean over the steps
+    steps: list[Step]
 
 
 @dataclass(frozen=True)

@@ -28,9 +28,11 @@ def plot_ablation(ablation: Ablation) -> Any:
     _draw_effects(above, labels, [x.effect for x in stages], ablation)
     above.set_title("Stages: a dot for each setting, and their mean with its 95% interval")
 
-    labels = [f"{x.name}  {x.baseline} → {x.value}" for x in knobs]
-    _draw_effects(below, labels, [x.effect for x in knobs], ablation)
-    below.set_title("Knobs: the value that matters most, with its 95% interval")
+    for row, knob in enumerate(knobs):
+        ratios = [step.ratio for step in knob.steps]
+        below.scatter(ratios, [row] * len(ratios), s=16, color=MAIN, alpha=0.7, linewidths=0)
+    _draw_effects(below, [f"{x.name} = {x.baseline}" for x in knobs], [x.effect for x in knobs], ablation)
+    below.set_title("Knobs: a dot for each other value, and their mean with its 95% interval")
     what = "Latency" if ablation.source == "measured" else "Estimated latency"
     band = " (grey: twice the baseline's noise)" * bool(ablation.baseline.noise)
     below.set_xlabel(f"{what}, as a multiple of the baseline's{band}")

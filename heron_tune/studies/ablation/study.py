@@ -1,5 +1,7 @@
 """Choose the points of an ablation, measure them, and work out the effects."""
 
+import itertools
+import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,8 +20,8 @@ from heron_tune.studies.sweep import sweep
 from heron_tune.trial import Candidate, Source
 
 from .baseline import families_with, find_baseline
-from .effects import Noise, knob_effect, stage_effect
-from .findings import Ablation, Baseline, KnobResult, PointResult, StageResult
+from .effects import Noise, mean_effect
+from .findings import Ablation, Baseline, KnobResult, PointResult, StageResult, Step
 from .variations import Variations, variations
 
 REPEAT_EVERY = 25  # points; the baseline is timed among them, so that its noise includes any drift
@@ -44,19 +46,20 @@ def ablate(case: Case, request: Request, settings: Settings, runner: Runner, obs
     baseline = find_baseline(case, families, request.baseline_log, settings, runner, observer)
     space = pinned_plans(task, baseline.family, settings.set)[0].space
 
-    varied, drawn = {}, {}
+    varied, drawn, stepped = {}, {}, {}
     for stage in [request.stage] if request.stage else space.stages:
         varied[stage] = variations(space, space.point(baseline.config), stage, request.release)
         # The order is the stage's own, so a run with more samples or stages reuses these.
         rng = np.random.default_rng([settings.seed, zlib.crc32(stage.encode())])
-        points = rng.permutation(varied[stage].points[1:])[: request.samples - 1]
-        drawn[stage] = [Candidate(task, baseline.family, space.config(x)) for x in points]
+        steps, others = varied[stage].draw(space, request.samples - 1, rng)
+        drawn[stage] = [Candidate(task, baseline.family, space.config(x)) for x in [*steps, *others]]
+        stepped[stage] = len(steps)
 
     queue = _with_repeats([x for points in drawn.values() for x in points], baseline, runner.source)
     log = ablation_folder(settings, case) / "trials.txt"
     records = sweep(f"{case.name}, ablation", queue, runner, settings.cache, log, observer)
     repeats = [record for x, record in zip(queue, records, strict=True) if x is baseline]
-    others = (record for x, record in zip(queue, records, strict=True) if x is not baseline)
+    rest = (record for x, record in zip(queue, records, strict=True) if x is not baseline)
     scale = _Scale(repeats, log)
 
     return Ablation(
@@ -69,14 +72,16 @@ def ablate(case: Case, request: Request, settings: Settings, runner: Runner, obs
         source=runner.source,
         family=baseline.family,
         baseline=scale.baseline,
-        stages=[_stage_result(x, varied[x], [next(others) for _ in drawn[x]], scale) for x in varied],
+        stages=[
+            _stage_result(x, varied[x], [next(rest) for _ in drawn[x]], stepped[x], scale) for x in varied
+        ],
     )
 
 
 def _with_repeats(points: list[Candidate], baseline: Candidate, source: Source) -> list[Candidate]:
     count = max(len(points) // REPEAT_EVERY, FEWEST_REPEATS) if source == "measured" else 1
     cuts = [len(points) * part // count for part in range(count + 1)]
-    return [x for start, stop in zip(cuts, cuts[1:], strict=False) for x in (baseline, *points[start:stop])]
+    return [x for start, stop in itertools.pairwise(cuts) for x in (baseline, *points[start:stop])]
 
 
 class _Scale:
@@ -111,21 +116,33 @@ class _Scale:
         )
 
 
-def _stage_result(name: str, varied: Variations, records: list[Record], scale: _Scale) -> StageResult:
-    points = [scale.centre, *map(scale.point, records)]
-    worked = [x for x in points if x.ratio]
-    samples = np.log([x.ratio or 0 for x in worked])
-    settings = np.array([[x.knobs[knob.name] for knob in varied.own] for x in worked], np.int64)
-    population = len(varied.points) - 1 - (len(points) - len(worked))
+def _stage_result(
+    name: str, varied: Variations, records: list[Record], stepped: int, scale: _Scale
+) -> StageResult:
+    """The first `stepped` of the records were chosen, and the rest were drawn at random."""
+    points = [scale.point(record) for record in records]
+    chosen, drawn = (
+        [math.log(x.ratio) for x in part if x.ratio] for part in (points[:stepped], points[stepped:])
+    )
+    pool = len(varied.points) - 1 - len(points) + len(drawn)
+    knobs = (_knob_result(knob.name, points[:stepped], scale) for knob in varied.own)
     return StageResult(
         name=name,
         valid_settings=len(varied.points),
         coupled=[knob.name for knob in varied.coupled],
-        effect=stage_effect(samples[1:], population, scale.noise) if len(worked) > 1 else None,
-        knob_effects=[
-            KnobResult(knob.name, scale.centre.knobs[knob.name], *found)
-            for column, knob in enumerate(varied.own)
-            if (found := knob_effect(settings, samples, column, scale.noise))
-        ],
-        points=points,
+        effect=mean_effect(scale.noise, chosen, drawn, pool) if chosen or drawn else None,
+        knob_effects=[knob for knob in knobs if knob],
+        points=[scale.centre, *points],
     )
+
+
+def _knob_result(name: str, nearest_first: list[PointResult], scale: _Scale) -> KnobResult | None:
+    baseline, steps = scale.centre.knobs, dict[int, Step]()
+    for point in nearest_first:
+        if point.ratio and point.knobs[name] != baseline[name]:
+            moved = [x for x in baseline if x != name and point.knobs[x] != baseline[x]]
+            steps.setdefault(point.knobs[name], Step(point.knobs[name], point.ratio, moved))
+    if not steps:
+        return None
+    effect = mean_effect(scale.noise, [math.log(step.ratio) for step in steps.values()])
+    return KnobResult(name, baseline[name], effect, [steps[value] for value in sorted(steps)])

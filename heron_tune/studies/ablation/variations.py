@@ -16,7 +16,16 @@ BATCH = 65_536
 class Variations:
     own: list[Knob]
     coupled: list[Knob]  # other stages' knobs, which move where a setting needs them to
-    points: Points  # one for each valid setting of `own`; the baseline comes first
+    points: Points  # one for each valid setting of `own`; those nearer to the baseline come first
+
+    def draw(self, space: Space, count: int, rng: np.random.Generator) -> tuple[Points, Points]:
+        """Up to `count` points besides the baseline: each value's nearest setting, and random others."""
+        columns = [column for column, knob in enumerate(space.knobs) if knob in set(self.own)]
+        firsts = {int(row) for x in columns for row in np.unique(self.points[:, x], return_index=True)[1]}
+        steps = sorted(firsts - {0})[: count // 2 if count < len(self.points) - 1 else None]
+        others = rng.permutation(len(self.points))
+        others = others[~np.isin(others, [0, *steps])]
+        return self.points[steps], self.points[others[: count - len(steps)]]
 
 
 def variations(space: Space, baseline: Point, stage: str, release: bool) -> Variations:
@@ -35,7 +44,7 @@ def _repairs(space: Space, baseline: Point, own: list[Knob], reached: Points) ->
     """For each value that no setting has, the fewest other knobs that must move to allow it."""
     solver = Solver(space)
     for knob, choices, seen in zip(space.knobs, space.choices, reached.T, strict=True):
-        for value in choices if knob in own else ():
+        for value in choices if knob in set(own) else ():
             if value not in seen and (point := solver.nearest(baseline, {knob.name: value}, free=set(own))):
                 moved = {x for x, old, new in zip(space.knobs, baseline, point, strict=True) if old != new}
                 yield moved - set(own)
