@@ -3,8 +3,9 @@
 import sys
 from pathlib import Path
 
-if __name__ == "__main__":
-    sys.path[0] = str(Path(__file__).resolve().parents[1])
-    from heron_tune.cli import main
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from heron_tune.cli import main
+
+if __name__ == "__main__":
     sys.exit(main(["ablate", *sys.argv[1:]]))

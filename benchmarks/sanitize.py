@@ -8,22 +8,11 @@ import contextlib
 import sys
 
 from heron_tune.measure.builders import Builders
-from heron_tune.measure.gpu.driver import DeviceMemory, checked, cu, open_device
-from heron_tune.measure.gpu.launch import LoadedKernel
+from heron_tune.measure.gpu.alone import launch_alone
 from heron_tune.measure.gpu.probe import find_gpu
 from heron_tune.schedules.kernel import Kernel
-from heron_tune.schedules.task import Task
 
 from .validity import random_points
-
-
-def launch_alone(task: Task, kernel: Kernel, calls: int = 1) -> None:
-    """Each tensor has an allocation of its own, so that a tool knows where it ends."""
-    tensors = {x.name: DeviceMemory(x.bytes, fill=0x30) for x in task.tensors}
-    loaded = LoadedKernel(kernel)
-    for launch in loaded.bind({name: memory.address for name, memory in tensors.items()}) * calls:
-        launch(cu.CUstream(0))
-    checked(cu.cuCtxSynchronize())
 
 
 def main() -> int:
@@ -34,14 +23,13 @@ def main() -> int:
     arguments = parser.parse_args()
 
     hardware = find_gpu(0).hardware
-    open_device(0)
     with contextlib.closing(Builders(timeout=120)) as builders:
         batches = random_points(hardware, arguments.family, arguments.points, arguments.seed)
         builds = [(x, builders.spawn(builders.build, x)) for batch in batches for x in batch]
         for number, (candidate, build) in enumerate(builds, 1):
             kernel = build.result().result
             assert isinstance(kernel, Kernel), kernel
-            launch_alone(candidate.task, kernel)
+            launch_alone(0, candidate.task, kernel)
             print(f"{number}/{len(builds)} {candidate.family} {candidate.task.problem}", flush=True)
     return 0
 

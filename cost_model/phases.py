@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from heron_tune.cost_model.batch import Batch, Column
-from heron_tune.schedules.hardware import REGISTER_FILE, WARP
+from heron_tune.schedules.hardware import REGISTER_FILE, WARP, Hardware
 from heron_tune.schedules.plan import Plan
 
 WIDEST_ACCESS = 16  # bytes
@@ -42,10 +42,7 @@ class Phases:
 def five_phases(plan: Plan, g: Batch) -> Phases:
     hardware, problem = plan.task.hardware, plan.task.problem
     warps = g.threads / WARP
-    by_shared = hardware.shared_per_sm // (g.shared_bytes + RESERVED_SHARED * (hardware.capability >= 80))
-    by_registers = REGISTER_FILE // (np.ceil(g.registers / 8) * 8 * g.threads)
-    limits = [by_shared, by_registers, hardware.warps_per_sm // warps]
-    blocks_per_sm = np.clip(np.minimum.reduce(limits), 1, hardware.blocks_per_sm)
+    blocks_per_sm = np.maximum(np.minimum.reduce(list(resident_blocks(hardware, g).values())), 1)
 
     padded = g.tiles * g.tile[0] * g.tile[1] * g.tile[2] * g.k_steps * g.split
     shares = g.tiles * g.split / hardware.sms
@@ -61,6 +58,17 @@ def five_phases(plan: Plan, g: Batch) -> Phases:
         p_staging=np.where(g.store.pitch_bytes, _bank_share(g.store.pitch_bytes, 32), 1),
         p_store=np.minimum(g.store.vector * problem.out_dtype.size / WIDEST_ACCESS, 1),
     )
+
+
+def resident_blocks(hardware: Hardware, g: Batch) -> dict[str, Column]:
+    """How many blocks each of an SM's resources has room for."""
+    reserved = RESERVED_SHARED * (hardware.capability >= 80)
+    return {
+        "shared memory": hardware.shared_per_sm // (g.shared_bytes + reserved),
+        "registers": REGISTER_FILE // (np.ceil(g.registers / 8) * 8 * g.threads),
+        "warps": hardware.warps_per_sm * WARP // g.threads,
+        "the hardware's cap": np.full_like(g.threads, hardware.blocks_per_sm),
+    }
 
 
 def _load_phase(load: Batch, threads: Column, element_bytes: int) -> LoadPhase:

@@ -90,6 +90,15 @@ class LoggedCase:
                 return result
         return {}
 
+    def latency_of(self, record: Record) -> float | None:
+        """Its second timing if it won the last finals, as the first one flatters a winner."""
+        result = self.last_result()
+        won = (record.candidate.config, record.cache, record.candidate.task.hardware.name)
+        again = result.get("latency_ms")
+        if won == (result.get("knobs"), result.get("cache"), result.get("device")) and type(again) is float:
+            return again / 1e3 if 0 < again < 1e12 else record.seconds
+        return record.seconds
+
     def best(self, task: Task, records: Sequence[Record]) -> tuple[Candidate, Record]:
         """The fastest of `records`; but among close ones, the winner of the last run's finals."""
         knobs = self.last_result().get("knobs")

@@ -11,6 +11,7 @@ import numpy as np
 from heron_tune.config import Case, Settings, Workload
 from heron_tune.config.values import located
 from heron_tune.cost_model.device import require_device
+from heron_tune.cost_model.features import Featurizer, features_of
 from heron_tune.cost_model.learned import CostModel, Training
 from heron_tune.finals import no_kernel, result_of, run_finals
 from heron_tune.logged import fastest
@@ -52,7 +53,13 @@ def tune_workload(workload: Workload, runner: Runner, observer: Observer, starte
 
 class CaseTuner:
     def __init__(
-        self, case: Case, settings: Settings, runner: Runner, folder: CaseFolder, observer: Observer
+        self,
+        case: Case,
+        settings: Settings,
+        runner: Runner,
+        folder: CaseFolder,
+        observer: Observer,
+        features: Featurizer = features_of,
     ) -> None:
         self._started = time.monotonic()
         self._name, self._settings, self._runner = case.name, settings, runner
@@ -71,7 +78,7 @@ class CaseTuner:
             settings.cost_model_device, settings.device_id, settings.seed, runner.gpu_to_itself
         )
         rng = np.random.default_rng([settings.seed, self._resumed])
-        models = [CostModel(plan, settings.cold, training) for plan in plans]
+        models = [CostModel(plan, settings.cold, training, features) for plan in plans]
         self._search = Portfolio([Ground(x, rng, settings.temperature) for x in models], settings.method)
         for record in self._records:
             self._search.observe(record.candidate, record.seconds)

@@ -31,21 +31,32 @@ _CONFIG_HELP = "a JSON or YAML file, or the name of a bundled config"
 _LOG_HELP = "a records.txt, or a folder of them"
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")
 
 
+def add_settings(parser: argparse.ArgumentParser, *keys: str) -> None:
+    for key in keys:
+        spellings, placeholder, meaning = SETTINGS[key]
+        parser.add_argument(*spellings, dest=key, metavar=placeholder, help=meaning)
+
+
+def count(text: str) -> int:
+    """An argparse type."""
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
-    parser = _Parser(prog="heron-tune", description="A constrained autotuner for tensor-core kernels.")
+    parser = Parser(prog="heron-tune", description="A constrained autotuner for tensor-core kernels.")
     parser.add_argument("--version", action="version", version=f"heron-tune {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, purpose: str, *keys: str, pins: bool = True) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
-        for key in keys:
-            spellings, placeholder, meaning = SETTINGS[key]
-            sub.add_argument(*spellings, dest=key, metavar=placeholder, help=meaning)
+        add_settings(sub, *keys)
         if pins:
             sub.add_argument(
                 "--set", action="append", metavar="KNOB=VALUE", help="hold a knob at a value, or among a,b,c"

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+from collections.abc import Callable
 from types import FrameType
 
 from heron_tune import HeronTuneError, InputError
@@ -31,6 +32,15 @@ class _Notes(logging.Handler):
 
 
 def main(argv: list[str] | None = None) -> int:
+    def command() -> int:
+        arguments = parse_arguments(argv)
+        module = "tune" if arguments.command == "replay" else arguments.command
+        return int(importlib.import_module(f"{__package__}.{module}").run(arguments))
+
+    return guarded(command)
+
+
+def guarded(command: Callable[[], int]) -> int:
     keep_torch_out()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a case's name may be beyond the locale's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -38,9 +48,7 @@ def main(argv: list[str] | None = None) -> int:
     logging.getLogger("heron_tune").handlers = [_Notes()]
     logging.getLogger("heron_tune").propagate = False
     try:
-        arguments = parse_arguments(argv)
-        module = "tune" if arguments.command == "replay" else arguments.command
-        status: int = importlib.import_module(f"{__package__}.{module}").run(arguments)
+        status = command()
         sys.stdout.flush()
     except HeronTuneError as error:
         lines = [str(error)] if isinstance(error, InputError) else str(error).splitlines()

@@ -2,12 +2,17 @@
 
 import functools
 import importlib.metadata
+import re
 from pathlib import Path
 
 from cuda.bindings import nvrtc
 
 # --minimal skips declarations that no kernel here uses. NVRTC's own cache would start the driver.
 FLAGS = ("-std=c++17", "-default-device", "--minimal", "--no-cache", "--use_fast_math", "-w")
+_USAGE = re.compile(
+    r"entry function '(\w+)'.*?(\d+) bytes spill stores, (\d+) bytes spill loads.*?Used (\d+) registers",
+    re.DOTALL,
+)
 
 
 class CompileError(Exception):
@@ -28,16 +33,30 @@ def version() -> str:
 
 
 def compile_cubin(source: str, arch: str) -> bytes:
-    flags = [f"-arch={arch}", f"-I{include_folder()}", f"-I{include_folder()}/cccl", *FLAGS]
+    return _compile(source, arch)[0]
+
+
+def compile_with_usage(source: str, arch: str) -> tuple[bytes, dict[str, tuple[int, int, int]]]:
+    """Also each function's registers, and its bytes of spill stores and of spill loads."""
+    cubin, log = _compile(source, arch, "--ptxas-options=-v")
+    usage = _USAGE.findall(log)
+    return cubin, {
+        name: (int(registers), int(stores), int(loads)) for name, stores, loads, registers in usage
+    }
+
+
+def _compile(source: str, arch: str, *extra: str) -> tuple[bytes, str]:
+    flags = [f"-arch={arch}", f"-I{include_folder()}", f"-I{include_folder()}/cccl", *FLAGS, *extra]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, None, None)
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [f.encode() for f in flags])
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, log)
+        said = log.decode(errors="replace").strip("\0\n")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
-            nvrtc.nvrtcGetProgramLog(program, log)
-            raise CompileError(log.decode(errors="replace").strip("\0\n") or status.name)
+            raise CompileError(said or status.name)
         cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, cubin)
-        return bytes(cubin)
+        return bytes(cubin), said
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -1,8 +1,12 @@
-"""The spaces of the search study: the knobs that shape a kernel vary, and most minor ones are held."""
+"""The spaces that the studies measure."""
 
 from .spaces import Restriction
 
-RESTRICTIONS = {
+# Random points of each family's whole space.
+SAMPLED = {f"{x}-sample": Restriction((1024, 1024, 1024), x, {}, 600) for x in ("wmma", "mma", "hopper")}
+
+# Every point. The knobs that shape a kernel vary, and most minor ones are held.
+EXHAUSTIVE = {
     "mma": Restriction(
         (1024, 1024, 1024),
         "mma",

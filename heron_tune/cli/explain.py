@@ -1,0 +1,115 @@
+"""`explain`."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from heron_tune.config import Case, Settings, load_workload, settings_from, values
+from heron_tune.cost_model.learned import CostModel, Training
+from heron_tune.logged import LoggedCase, candidate_for, logged_cases, with_pins
+from heron_tune.measure.estimate_runner import estimates
+from heron_tune.measure.gpu.probe import NoGpuError, find_gpu
+from heron_tune.runners import target_hardware
+from heron_tune.schedules.errors import InputError, JobError
+from heron_tune.schedules.hardware import preset
+from heron_tune.schedules.pins import pinned_plans
+from heron_tune.schedules.task import Task
+from heron_tune.search import Ground, Portfolio
+from heron_tune.studies.explain.counters import find_ncu, read_counters
+from heron_tune.studies.explain.facts import explain
+from heron_tune.studies.explain.prose import describe
+from heron_tune.trial import Candidate
+
+from .arguments import overrides
+
+PROPOSALS = 32
+
+
+@dataclass(frozen=True)
+class _Subject:
+    name: str
+    candidate: Candidate
+    cache: str
+    latency: float | None = None  # only if this very point was measured, on this GPU
+
+
+def run(arguments: argparse.Namespace) -> int:
+    workload = None if arguments.config is None else load_workload(arguments.config, overrides(arguments))
+    settings = workload.settings if workload else settings_from(overrides(arguments))
+    reports = []
+    for subject in list(_subjects(arguments, settings, workload.cases if workload else None)):
+        task = subject.candidate.task
+        if arguments.profile:
+            _require_profiler(task, settings)
+        explanation, kernel = explain(subject.name, subject.candidate, subject.cache, subject.latency)
+        report: dict[str, Any] = explanation.to_json()
+        text = [describe(explanation)]
+        if arguments.profile:
+            report["counters"] = read_counters(task, kernel, settings.device_id, subject.cache == "cold")
+            for function, counters in report["counters"].items():
+                text += [f"\nNsight Compute, {function}"]
+                text += [f"  {name:56}{value:>14,.2f}" for name, value in counters.items()]
+        if arguments.source:
+            report["cuda_source"] = kernel.source
+            text += ["\nCUDA source\n", kernel.source]
+        reports.append(report)
+        if not arguments.json:
+            print("\n".join(text), end="\n\n")
+    if arguments.json:
+        print(json.dumps({"cases": reports}))
+    return 0
+
+
+def _subjects(
+    arguments: argparse.Namespace, settings: Settings, cases: list[Case] | None
+) -> Iterator[_Subject]:
+    if arguments.log is not None:
+        for logged in logged_cases(Path(arguments.log), settings.family, cases):
+            yield _from_log(logged, arguments.record, settings)
+    elif cases is None or arguments.record is not None:
+        raise InputError("--record needs a log" if cases else "give a log, or a config with -c")
+    else:
+        for case in cases:
+            with values.located(f"case {case.name!r:.80}"):
+                best = _best_estimated(Task(case.problem, target_hardware(settings)), settings)
+            yield _Subject(case.name, best, settings.cache)
+
+
+def _from_log(case: LoggedCase, number: str | None, settings: Settings) -> _Subject:
+    if number is None:
+        task = Task(case.problem, preset(settings.gpu)) if settings.gpu else case.task
+        logged, record = case.best(task, case.comparable(task, settings.cache, settings.set))
+    else:
+        with values.located("--record"):
+            record = case.records[values.whole(number, most=len(case.records)) - 1]
+        task = Task(case.problem, preset(settings.gpu)) if settings.gpu else record.candidate.task
+        if not (found := candidate_for(task, record)):
+            raise InputError(f"record {number} of {case.log} is not valid on the {task.hardware.name}")
+        logged = found
+    candidate = with_pins(logged, settings.set)
+    measured = candidate == logged and record.is_for(task) and record.source == "measured"
+    return _Subject(case.name, candidate, record.cache, case.latency_of(record) if measured else None)
+
+
+def _best_estimated(task: Task, settings: Settings) -> Candidate:
+    rng = np.random.default_rng(settings.seed)
+    plans = pinned_plans(task, settings.family, settings.set)
+    grounds = [Ground(CostModel(plan, settings.cold, Training()), rng) for plan in plans]
+    if not (candidates := Portfolio(grounds, "CGA").propose(PROPOSALS)):
+        raise InputError(f"no schedule is valid for {task.problem} on the {task.hardware.name}")
+    return candidates[int(np.argmin(estimates(candidates, settings.cold)))]
+
+
+def _require_profiler(task: Task, settings: Settings) -> None:
+    try:
+        here = find_gpu(settings.device_id).hardware
+    except NoGpuError as reason:
+        raise JobError(f"--profile needs a GPU: {reason}") from None
+    if here.arch != task.hardware.arch:
+        raise JobError(f"the schedule is for {task.hardware.arch}, and the {here.name} is {here.arch}")
+    find_ncu()

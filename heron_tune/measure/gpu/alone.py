@@ -1,0 +1,25 @@
+"""Launch a kernel with nothing else around it, for a profiler or a sanitizer to watch."""
+
+import pickle
+import sys
+from pathlib import Path
+
+from heron_tune.schedules.kernel import Kernel
+from heron_tune.schedules.task import Task
+
+from .driver import DeviceMemory, checked, cu, open_device
+from .launch import LoadedKernel
+
+
+def launch_alone(ordinal: int, task: Task, kernel: Kernel, calls: int = 1) -> None:
+    """Each tensor has an allocation of its own, so that a tool knows where it ends."""
+    open_device(ordinal)
+    tensors = {x.name: DeviceMemory(x.bytes, fill=0x30) for x in task.tensors}
+    loaded = LoadedKernel(kernel)
+    for launch in loaded.bind({name: memory.address for name, memory in tensors.items()}) * calls:
+        launch(cu.CUstream(0))
+    checked(cu.cuCtxSynchronize())
+
+
+if __name__ == "__main__":  # the argument is a private file, which the parent has just written
+    launch_alone(*pickle.loads(Path(sys.argv[1]).read_bytes()))

@@ -1,0 +1,1 @@
+"""What one schedule does, what it uses, and what limits it."""
