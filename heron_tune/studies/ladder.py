@@ -25,7 +25,7 @@ _NOT_PERSISTENT = {"persistent": (0,)}
 
 # What a rung adds -> its family, and the pins that still hold it back
 RUNGS: dict[str, tuple[str, Pins]] = {
-    "wmma, scalar loads": ("wmma", _NO_PADDING | {"*.vectorize": (1,)}),
+    "scalar wmma": ("wmma", _NO_PADDING | {"*.vectorize": (1,)}),
     "vector loads": ("wmma", _NO_PADDING),
     "padded rows": ("wmma", _NO_PIPELINE),
     "pipelining": ("wmma", {}),
@@ -67,7 +67,7 @@ def climb(case: Case, trials: int, settings: Settings, runner: Runner, observer:
 
     outcomes = runner.confirm(list(winners.values())) if winners else []
     for (technique, x), outcome in zip(winners.items(), outcomes, strict=True):
-        failure = outcome.failure and outcome.failure.message
+        failure = outcome.failure.message if outcome.failure else None
         rungs[technique] = Rung(technique, x.family, outcome.seconds, dict(x.config), failure)
     return [rungs[technique] for technique in RUNGS]
 

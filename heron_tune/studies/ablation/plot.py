@@ -49,4 +49,4 @@ def _draw_effects(axes: Any, labels: list[str], effects: Sequence[Effect | None]
             axes.errorbar(x.ratio, row, xerr=reach, fmt="D", color=ACCENT, markersize=5, capsize=3)
     axes.set_yticks(range(len(labels)), labels)
     axes.set_ylim(max(len(labels), 1) - 0.4, -0.6)
-    plain_log_axis(axes.xaxis, "×")
+    plain_log_axis(axes.xaxis, "\N{MULTIPLICATION SIGN}")

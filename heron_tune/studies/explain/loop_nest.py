@@ -33,9 +33,9 @@ _WORK = {
 }
 _WAITS = {
     "sync_block": "__syncthreads",
-    "wait_copies": "wait until at most {0} groups of copies are in flight",
+    "wait_copies": "wait for all copies but the last {0} groups",
     "wait_barrier": "wait on the ring's mbarrier",
-    "wait_wgmmas": "wait until at most {0} groups of wgmma are in flight",
+    "wait_wgmmas": "wait for all wgmma but the last {0} groups",
     "wait_for_peers": "wait for the peers' sums",
     "take_flag": "wait for another block's sums",
 }
@@ -116,7 +116,8 @@ class _Reader:
         spelling = call.args[0].value if external else call.op.name.rpartition(".")[2]
         name, *parameters = re.split(r"[<,>]", spelling)
         if name in _WAITS:
-            return [Line(f"({_WAITS[name].format(*parameters)})")]
+            wait = _WAITS[name].format(*parameters).removesuffix(" but the last 0 groups")
+            return [Line(f"({wait.replace('last 1 groups', 'last group')})")]
         if name not in _WORK:
             return []
         buffers = [variable.name for variable in ir.find(call, tirx.Var)]

@@ -55,9 +55,10 @@ def _resources(x: Explanation) -> Iterator[str]:
 
 
 def _phases(x: Explanation) -> Iterator[str]:
+    by_threads = ("sweeps", "thread_util") if x.family != "hopper" else ()  # TMA needs none
     groups = {
-        "load A": [name for name in x.phases if name.startswith("load_a.")],
-        "load B": [name for name in x.phases if name.startswith("load_b.")],
+        "load A": [f"load_a.{name}" for name in ("p_load", *by_threads, "p_banks")],
+        "load B": [f"load_b.{name}" for name in ("p_load", *by_threads, "p_banks")],
         "compute": ["p_occupancy", "p_align", "p_waves"],
         "fragments to shared": ["p_staging"],
         "shared to global": ["p_store"],
@@ -69,7 +70,8 @@ def _phases(x: Explanation) -> Iterator[str]:
 def _limits(x: Explanation) -> Iterator[str]:
     r, label = x.roofline, "" if x.latency_ms else " (estimated)"
     side = "arithmetic" if r.flops_per_byte >= r.ridge_flops_per_byte else "memory"
-    yield f"{r.flops_per_byte:.0f} FLOP a byte, on the {side} side of the ridge at {r.ridge_flops_per_byte:.0f}"
+    ridge = f"the {side} side of the ridge at {r.ridge_flops_per_byte:.0f}"
+    yield f"{r.flops_per_byte:.0f} FLOP a byte, on {ridge}"
     yield f"{r.tflops:.1f} of {r.peak_tflops:.0f} TFLOP/s{label}"
     yield f"{r.share:.0%} of the roofline{label}, which allows {duration(r.floor_ms / 1e3)}"
     yield "Estimated time that each part needs, if it waited for no other:"
