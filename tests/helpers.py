@@ -66,10 +66,9 @@ def record_of(candidate, seconds, source="measured", cache="warm"):
     return Record.of(candidate, outcome, "0" * 16, cache, source)
 
 
-def run(command, cwd):
-    return subprocess.run(
-        list(map(str, command)), cwd=cwd, env=os.environ | ENVIRONMENT, capture_output=True, text=True
-    )
+def run(command, cwd, gpu=False):
+    environment = os.environ | ({"PYTHONPATH": ENVIRONMENT["PYTHONPATH"]} if gpu else ENVIRONMENT)
+    return subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True)
 
 
 def eventually(condition, seconds=60):

@@ -1,8 +1,6 @@
 """The tuning loop, with a scripted runner in place of a GPU."""
 
-import contextlib
 import time
-from concurrent.futures import Future
 
 import pytest
 
@@ -10,36 +8,9 @@ from heron_tune import InputError, JobError
 from heron_tune.config import load_workload
 from heron_tune.progress import Observer
 from heron_tune.records import read_log
-from heron_tune.schedules.hardware import preset
-from heron_tune.trial import Cause, Failure, Outcome
+from heron_tune.trial import Outcome
 from heron_tune.tuner import tune_workload
-
-WRONG = Outcome(failure=Failure(Cause.WRONG_RESULT, "7 outputs are wrong"))
-BROKEN = Outcome(failure=Failure(Cause.BUILD_ERROR, "kernel.cu(1): error"))
-
-
-class Scripted:
-    """`first(n)` is the outcome of the nth trial, and `again(seconds)` that of a finalist."""
-
-    source, appetite, finalists = "measured", 4, 3
-    gpu_to_itself = contextlib.nullcontext
-    admit = prepare = abandon = staticmethod(lambda *_: None)
-
-    def __init__(self, first=lambda n: Outcome(1e-3 + n * 1e-5), again=Outcome, gpu="h100"):
-        self.hardware, self._first, self._again = preset(gpu), first, again
-        self.tried, self._seconds = [], {}
-
-    def submit(self, candidates):
-        futures = [Future() for _ in candidates]
-        for candidate, future in zip(candidates, futures, strict=True):
-            future.set_result(outcome := self._first(len(self.tried)))
-            self.tried.append(candidate)
-            self._seconds[str(candidate.config)] = outcome.seconds
-        return futures
-
-    def confirm(self, candidates):
-        outcomes = [self._again(self._seconds.get(str(x.config), 1.0)) for x in candidates]
-        return [Outcome(x.seconds, failure=x.failure, source_code="// kernel") for x in outcomes]
+from tests.scripted import BROKEN, WRONG, Scripted
 
 
 @pytest.fixture

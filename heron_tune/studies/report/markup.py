@@ -11,7 +11,7 @@ class Html(str):
     pass
 
 
-def tag(name: str, *children: object, **attributes: str) -> Html:
+def tag(name: str, /, *children: object, **attributes: str) -> Html:
     given = "".join(f' {key.rstrip("_")}="{html.escape(value)}"' for key, value in attributes.items())
     inside = "".join(x if isinstance(x, Html) else html.escape(str(x)) for x in children)
     return Html(f"<{name}{given}>" + f"{inside}</{name}>" * (name not in ("img", "meta")))

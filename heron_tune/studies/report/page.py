@@ -42,8 +42,8 @@ def report_page(path: Path) -> tuple[str, list[LoggedCase]]:
         tag("style", style),
     )
     overview = table(["Case", "Problem", "GPU", "Family", "Latency", "TFLOP/s", "Roofline", "Trials"], rows)
-    body = tag("body", tag("h1", "heron-tune report"), overview, *sections)
-    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n", cases
+    content = tag("body", tag("h1", "heron-tune report"), overview, *sections)
+    return f"<!doctype html>\n{tag('html', head, content, lang='en')}\n", cases
 
 
 def _case(case: LoggedCase) -> tuple[list[object], list[Html]]:
