@@ -2,19 +2,25 @@
 
 import copy
 import fnmatch
+import itertools
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
 
 from .errors import InputError, unknown
 from .families import plans_for
 from .plan import Plan
-from .space import Config, Constraint, Knob, Space, Variable
+from .space import Config, Constraint, Knob, Space, Values, Variable
 from .task import Task
 
 if TYPE_CHECKING:
     from .space.solver import Solver
 
 Pins: TypeAlias = Mapping[str, tuple[int, ...]]  # a variable's name -> the values that it may take
+
+MOST_COMBINATIONS = 100_000
 
 
 class UnknownNameError(InputError):
@@ -110,5 +116,14 @@ def _beyond_its_values(space: Space, pins: Pins, *names: str) -> list[str]:
     ]
     # The solver knows only the listed values. NumPy takes any, if they cannot divide by zero.
     given = {x: pins[x.name][0] for x in space.knobs if x.name in pins and pins[x.name][0] >= x.bounds[0]}
-    broken = space.violations(tuple(given.get(knob, knob.values[0]) for knob in space.knobs))
-    return reasons + [f"it would also break {rule}" for rule in broken if rule.holds.knobs <= set(given)]
+    suspects = space.violations(tuple(given.get(knob, knob.values[0]) for knob in space.knobs))
+    return reasons + [f"it would also break {rule}" for rule in suspects if _always_broken(rule, given)]
+
+
+def _always_broken(rule: Constraint, given: Mapping[Knob, int]) -> bool:
+    """Whatever values the other knobs take."""
+    knobs = list(rule.holds.knobs)
+    choices = [[given[knob]] if knob in given else knob.values for knob in knobs]
+    if math.prod(map(len, choices)) > MOST_COMBINATIONS:
+        return False
+    return not Values(knobs, np.array(list(itertools.product(*choices)))).satisfy([rule]).any()

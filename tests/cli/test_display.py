@@ -18,7 +18,7 @@ RESULT = result_of(
 
 
 def summary(result, complete=True):
-    console = Console(file=io.StringIO(), markup=False)
+    console = Console(file=io.StringIO(), markup=False, width=160)
     print_summary(console, [result], complete)
     return console.file.getvalue()
 

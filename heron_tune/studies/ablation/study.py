@@ -93,7 +93,7 @@ class _Scale:
                 f"the baseline failed when it was run again: {failure.cause}: {failure.message}. "
                 f"To start afresh, move {log} away"
             )
-        logs = np.log([x.seconds or 0 for x in repeats])
+        logs = np.log(sorted(x.seconds or 0 for x in repeats))
         self._source = repeats[0].source
         self._seconds = float(np.exp(logs.mean())) if len(logs) > 1 else repeats[0].seconds or 0
         self.noise = Noise(float(logs.var(ddof=1)) if len(logs) > 1 else 0, len(logs))

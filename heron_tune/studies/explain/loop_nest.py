@@ -148,7 +148,7 @@ class _Reader:
         known = {
             output: Line("store to global memory", output),
             "partial": Line("store partial sums", f"{output}.partial"),
-            "partial_shared_dyn": Line("store sums to shared memory", f"{accumulator}.shared"),
-            "partial_shared_dyn_local": Line("clear a sum", accumulator),
+            "partial_shared.dyn": Line("store sums to shared memory", f"{accumulator}.shared"),
+            "partial_shared.dyn_local": Line("clear a sum", accumulator),
         }
         return [known[name]] if name in known else []
