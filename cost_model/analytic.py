@@ -21,7 +21,6 @@ SHARED_BYTES_PER_CLOCK = 128
 SCHEDULERS = 4  # in an SM, each with one tensor core
 LINE, SECTOR = 128, 32  # bytes
 CLUSTERED_SMS = 0.91  # a cluster lies within one GPC, so those of over two blocks leave SMs idle
-ZIGZAG_SAVES, STORE_HINT_SAVES = 0.3, 0.1  # shares of the repeated reads; guesses, not fitted
 
 
 def roofline_seconds(task: Task, cold: bool) -> float:
@@ -203,8 +202,7 @@ class _Model:
         rows, columns = np.minimum(down * g.tile[0], m), np.minimum(wave / down * g.tile[1], n)
         again = np.maximum((rows + columns) * g.tiles / wave - (m + n), 0) * line
         crowding = min(min(m, n) * line / (0.5 * hardware.l2_bytes), 1) ** 2
-        missed = crowding * (1 - ZIGZAG_SAVES * g.zigzag) * (1 - STORE_HINT_SAVES * g.store.evict_first)
-        traffic = task.bytes * (1 if self.cold else 0.8) + again * missed * self.c.rereads
+        traffic = task.bytes * (1 if self.cold else 0.8) + again * crowding * self.c.rereads
         per_clock = hardware.bandwidth_gbs * 1e3 / hardware.clock_mhz * self.c.dram_share
         clocks: Column = traffic / per_clock
         return clocks

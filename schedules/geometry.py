@@ -26,7 +26,6 @@ class Store:
     vector: Term  # elements that one thread writes at a time
     row_bytes: Term  # contiguous in global memory
     pitch_bytes: Term = 0  # of the staging buffer; 0 where banks cannot conflict
-    evict_first: Term = 0
 
 
 @dataclass(frozen=True)
@@ -49,5 +48,4 @@ class Geometry:
     prefetch: Term = 0
     ping_pong: Term = 0
     stream_k: Term = 0
-    zigzag: Term = 0
     unroll: Term = 1

@@ -42,10 +42,9 @@ EXHAUSTIVE = {
             "slots": (0, 2),
             "raster": (1,),
             "stream_k": (0,),
-            "zigzag": (0,),
             "swap": (0,),
             "?.shared.multicast": (1, 2),
-            "*.evict_first": (0,),
+            "?.shared.evict_first": (0,),
         },
     ),
 }

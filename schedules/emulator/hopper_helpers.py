@@ -151,9 +151,7 @@ def load_box(
 
 
 @lane_helper
-def store_box(
-    warp: Warp, _evict_first: int, source: Pointer, tensor: MappedTensor, row: int, column: int
-) -> None:
+def store_box(warp: Warp, source: Pointer, tensor: MappedTensor, row: int, column: int) -> None:
     addresses, covered = _box(source, tensor, row, column)
 
     def land() -> None:

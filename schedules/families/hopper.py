@@ -116,5 +116,4 @@ def declare(plan: Plan) -> None:
         raster=grid.raster,
         ping_pong=tiling.ping_pong,
         stream_k=grid.stream_k,
-        zigzag=grid.zigzag,
     )

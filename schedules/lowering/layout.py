@@ -13,21 +13,17 @@ def swizzled(row: Any, chunk: Any, row_bytes: int) -> Any:
     return chunk ^ (row // (128 // span) % (span // CHUNK))
 
 
-def rasterized(index: Any, rows: int, columns: int, group: int, snake: bool = False) -> tuple[Any, Any]:
+def rasterized(index: Any, rows: int, columns: int, group: int) -> tuple[Any, Any]:
     """Row and column of tile `index`, going down `group` rows before stepping right.
 
     Blocks that run at the same time then cover a near-square, and share operands through L2.
-    A `snake` takes every other group from right to left.
     """
     if group >= rows:
         return index % rows, index // rows
     first = index // (group * columns) * group
     within = index % (group * columns)
     height = group if rows % group == 0 else tirx.min(group, rows - first)
-    column = tirx.truncdiv(within, height)
-    if snake:
-        column = column + first // group % 2 * (columns - 1 - 2 * column)
-    return first + tirx.truncmod(within, height), column
+    return first + tirx.truncmod(within, height), tirx.truncdiv(within, height)
 
 
 def fragment_position(lane: Any, entry: Any) -> tuple[Any, Any]:

@@ -50,7 +50,6 @@ TECHNIQUES = [
     ("hopper", {"multicast": 2, "slots": 2}),
     ("hopper", {"ping_pong": 1, "stream_k": 0, "slots": 1}),
     ("hopper", {"stream_k": 1}),
-    ("hopper", {"zigzag": 1, "raster": 2, "evict_first": 1}),
     ("hopper", {"tile_i": 16, "swap": 0}),
 ]
 

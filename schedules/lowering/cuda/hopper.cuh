@@ -83,12 +83,6 @@ HELPER void wait_for_peers(void* barrier) {
 
 HELPER void prefetch_map(uint64_t map) { asm volatile("prefetch.tensormap [%0];" :: "l"(map) : "memory"); }
 
-HELPER uint64_t evict_first() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
 // `peers` is a mask of the cluster's blocks that receive the box, if MULTICAST.
 template <int MULTICAST, int EVICT_FIRST>
 HELPER void load_box(void* to, uint64_t map, int row, int column, void* barrier, int peers) {
@@ -97,7 +91,8 @@ HELPER void load_box(void* to, uint64_t map, int row, int column, void* barrier,
                modifiers " [%0], [%1, {%2, %3}], [%4]" operands ";"                                \
                :: "r"(shared_address(to)), "l"(map), "r"(column), "r"(row),                        \
                   "r"(shared_address(barrier)), "h"((uint16_t)peers), "l"(policy) : "memory")
-  const uint64_t policy = EVICT_FIRST ? evict_first() : 0;
+  uint64_t policy = 0;
+  if (EVICT_FIRST) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   if (MULTICAST && EVICT_FIRST) LOAD_BOX(".multicast::cluster.L2::cache_hint", ", %5, %6");
   else if (MULTICAST) LOAD_BOX(".multicast::cluster", ", %5");
   else if (EVICT_FIRST) LOAD_BOX(".L2::cache_hint", ", %6");
@@ -107,15 +102,10 @@ HELPER void load_box(void* to, uint64_t map, int row, int column, void* barrier,
 
 HELPER void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-template <int EVICT_FIRST> HELPER void store_box(const void* from, uint64_t map, int row, int column) {
-#define STORE_BOX(modifiers, operands)                                                             \
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group" modifiers                   \
-               " [%0, {%1, %2}], [%3]" operands "; cp.async.bulk.commit_group;"                    \
-               :: "l"(map), "r"(column), "r"(row), "r"(shared_address(from)), "l"(policy) : "memory")
-  const uint64_t policy = EVICT_FIRST ? evict_first() : 0;
-  if (EVICT_FIRST) STORE_BOX(".L2::cache_hint", ", %4");
-  else STORE_BOX("", "");
-#undef STORE_BOX
+HELPER void store_box(const void* from, uint64_t map, int row, int column) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+               " cp.async.bulk.commit_group;"
+               :: "l"(map), "r"(column), "r"(row), "r"(shared_address(from)) : "memory");
 }
 
 template <int PENDING> HELPER void wait_stores() {

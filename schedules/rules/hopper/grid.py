@@ -26,12 +26,6 @@ class Work:
     first_step: IRExpr
     steps: IRExpr
     steps_before: IRExpr  # that this block has taken on earlier runs
-    backwards: IRExpr | None
-
-    def k_tile(self, step: IRExpr) -> IRExpr:
-        if self.backwards is None:
-            return self.first_step + step
-        return self.first_step + tirx.Select(self.backwards, self.steps - 1 - step, step)
 
 
 @dataclass(frozen=True)
@@ -48,7 +42,6 @@ class Walk:
     extents: tuple[int, int]  # of a cluster, in blocks
     tile: tuple[int, int]
     raster: int
-    zigzag: bool
     clusters: int
     k_steps: int
     streamed: int
@@ -100,25 +93,24 @@ class Walk:
                 before = tirx.Select(is_shared, tirx.max(base - start, 0), before)
             tile = w.let("tile", tile)
             first_step = begin + self.coordinate(2) * k_steps
-            origin, steps, before = self._origin(tile), w.let("steps", steps), w.let("before", before)
-            backwards = tirx.EQ(number % 2, tirx.const(1)) if self.zigzag else None
-            yield Work(number, tile, origin, first_step, steps, before, backwards)
+            yield Work(
+                number, tile, self._origin(tile), first_step, w.let("steps", steps), w.let("before", before)
+            )
 
     def overhangs(self, axis: int) -> bool:
         """Whether tiles reach past the output. Where they can, edge tiles are pulled back inside.
 
         TMA is slow to fill rows beyond a tensor. Two blocks then store the same bits to the overlap,
-        except with stream-K or zigzag, where they would round differently.
+        except with stream-K, where they would round differently.
         """
-        reorders = self.streamed > 0 or self.zigzag
-        return self._is_ragged(axis) and (reorders or self.shape[axis] < self.tile[axis])
+        return self._is_ragged(axis) and (self.streamed > 0 or self.shape[axis] < self.tile[axis])
 
     def _is_ragged(self, axis: int) -> bool:
         return self.shape[axis] % (self.tile[axis] * self.extents[axis]) != 0
 
     def _origin(self, tile: IRExpr) -> tuple[IRExpr, IRExpr]:
         starts = []
-        for axis, place in enumerate(rasterized(tile, *self.counts, self.raster, self.zigzag)):
+        for axis, place in enumerate(rasterized(tile, *self.counts, self.raster)):
             start = (place * self.extents[axis] + self.coordinate(axis)) * self.tile[axis]
             if self._is_ragged(axis) and not self.overhangs(axis):
                 start = tirx.min(start, self.shape[axis] - self.tile[axis])
@@ -134,7 +126,6 @@ class Grid:
     persistent: Expr
     stream_k: Expr
     raster: Expr
-    zigzag: Expr
     writer: Step[KernelWriter]
     walk: Step[Walk]
 
@@ -166,8 +157,6 @@ def schedule_tiles(plan: Plan, tiling: Tiling, cluster: Cluster) -> Grid:
         stream_k.implies(persistent & (tiles % resident != 0)), "stream-K evens out a persistent grid"
     )
     partial.require(stream_k.implies(tiles * steps >= resident), "every share of stream-K has work")
-    zigzag = output.knob("zigzag", (0, 1), "start each tile at the end of k that L2 still holds")
-    output.require(zigzag.implies(persistent & (stream_k == 0)), "zigzag alternates over whole tiles")
     # The fewest blocks that take no more waves: the other SMs would only contend for L2 and power.
     enough = ceil_div(tiles, ceil_div(tiles, resident))
     clusters = where(stream_k, resident, where(persistent, enough, tiles))
@@ -189,7 +178,6 @@ def schedule_tiles(plan: Plan, tiling: Tiling, cluster: Cluster) -> Grid:
             extents=(at[cluster.extents[0]], at[cluster.extents[1]]),
             tile=(at[tiling.tile[0]], at[tiling.tile[1]]),
             raster=at[raster],
-            zigzag=bool(at[zigzag]),
             clusters=count,
             k_steps=at[steps],
             streamed=streamed,
@@ -197,4 +185,4 @@ def schedule_tiles(plan: Plan, tiling: Tiling, cluster: Cluster) -> Grid:
             rank=w.let("rank", w.block % size),
         )
 
-    return Grid(tiles * cluster.sharing, blocks, steps, persistent, stream_k, raster, zigzag, writer, walk)
+    return Grid(tiles * cluster.sharing, blocks, steps, persistent, stream_k, raster, writer, walk)

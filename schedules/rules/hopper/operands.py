@@ -51,7 +51,7 @@ class Tiles:
 
     def fetch(self, slot: IRExpr, work: Work, step: IRExpr, barrier: IRExpr) -> None:
         w, x = self.w, self.x
-        row, column = x.stored(work.origin[x.axis], work.k_tile(step) * self.tile_k)
+        row, column = x.stored(work.origin[x.axis], (work.first_step + step) * self.tile_k)
         skipped = self.part * self.box_rows
         with w.unrolled("panel", self._panels) as panel:
             w.call(

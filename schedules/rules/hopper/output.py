@@ -26,7 +26,6 @@ class Staging:
     row_bytes: int
     tensor_map: IRExpr
     used: Buffer  # how many pieces this warp has staged
-    evict_first: int
 
 
 @dataclass(frozen=True)
@@ -133,7 +132,7 @@ class Results:
             top, left = self._corner(warp, first)
             with w.when(w.lane < 1):
                 w.call(
-                    f"store_box<{staging.evict_first}>",
+                    "store_box",
                     staging.pieces.at(slot),
                     staging.tensor_map,
                     work.origin[0] + top,
@@ -161,8 +160,6 @@ def stage_output(plan: Plan, tiling: Tiling, cluster: Cluster, grid: Grid) -> Ou
         staged.implies((tiling.swap == 0) & (cluster.split == 1)), "a warp stages rows that it holds whole"
     )
     stage.require(staged.implies(width % 32 == 0), "a staged row is a multiple of 32 bytes")
-    evict_first = stage.knob("evict_first", (0, 1), "hint to L2 to keep operands rather than the result")
-    stage.require(evict_first.implies(staged), "only a TMA store takes the hint")
     row_bytes = stage.derive("row_bytes", where(width % 128 == 0, 128, where(width % 64 == 0, 64, 32)))
     pieces = tiling.consumers * GROUP_WARPS * slots
     size = stage.derive("bytes", pieces * FRAGMENT_ROWS * row_bytes)
@@ -176,7 +173,7 @@ def stage_output(plan: Plan, tiling: Tiling, cluster: Cluster, grid: Grid) -> Ou
             used = w.registers("staged", 1, "int32")
             w.assign(used, 0, 0)
             buffers = w.shared(at[pieces], FRAGMENT_ROWS * at[row_bytes])
-            staging = Staging(buffers, at[slots], at[row_bytes], tensor_map, used, at[evict_first])
+            staging = Staging(buffers, at[slots], at[row_bytes], tensor_map, used)
         return Results(
             w,
             plan,
@@ -189,5 +186,5 @@ def stage_output(plan: Plan, tiling: Tiling, cluster: Cluster, grid: Grid) -> Ou
         )
 
     vector = where(staged, CHUNK // dtype.size, where(tiling.swap, 1, 2 - dag.shape[1] % 2))
-    store = Store(vector, where(staged, row_bytes, FRAGMENT_COLUMNS * dtype.size), evict_first=evict_first)
+    store = Store(vector, where(staged, row_bytes, FRAGMENT_COLUMNS * dtype.size))
     return Output(store, size, results)
