@@ -25,7 +25,7 @@ DEFAULT_CONFIG = {"cases": {"large": ["gemm", [4096, 4096, 4096]]}}
 def main() -> int:
     parser = Parser(description=__doc__)
     parser.add_argument("-c", "--config", default=DEFAULT_CONFIG, metavar="FILE", help="default: 4096 cubed")
-    parser.add_argument("--trials", type=count, default=96, help="for each rung")
+    parser.add_argument("--trials", type=count, default=64, help="for each rung")
     add_settings(parser, "out_name", "runner", "gpu", "device_id", "cache", "seed", "start_id", "end_id")
     parser.set_defaults(out_name="out/ladder")
     arguments = parser.parse_args()

@@ -41,8 +41,9 @@ def replay(arguments: argparse.Namespace) -> None:
 def measure(arguments: argparse.Namespace) -> None:
     with contextlib.closing(open_runner(Settings(runner="gpu"))) as runner, ProgressBar(False) as bar:
         for name, restriction in (EXHAUSTIVE | SAMPLED).items():
-            space = MeasuredSpace.measure(restriction, runner, arguments.out / f"{name}.txt", bar)
-            space.save(arguments.data / f"{name}.json")
+            if name in arguments.space:
+                space = MeasuredSpace.measure(restriction, runner, arguments.out / f"{name}.txt", bar)
+                space.save(arguments.data / f"{name}.json")
 
 
 def live(arguments: argparse.Namespace) -> None:
@@ -65,10 +66,12 @@ def main() -> int:
     parser.add_argument("--data", type=Path, default=Path(__file__).parent / "data", help="measured spaces")
     parser.add_argument("--out", type=Path, default=Path("out/search_study"), help="for the logs")
     parser.add_argument("--method", nargs="+", type=str.upper, choices=METHODS, default=list(METHODS))
+    spaces = [*EXHAUSTIVE, *SAMPLED]
+    parser.add_argument("--space", nargs="+", choices=spaces, default=spaces, help="measure: only these")
     parser.add_argument("--seeds", type=count, default=20)
     parser.add_argument("--shape", nargs=3, type=count, default=[768, 2048, 1536], help="live: M, K and N")
     parser.add_argument(
-        "--trials", type=count, default=256, help="live: CGA's; CRAND gets four times as many"
+        "--trials", type=count, default=128, help="live: CGA's; CRAND gets four times as many"
     )
     arguments = parser.parse_args()
     jobs[arguments.job](arguments)

@@ -68,7 +68,11 @@ def race_all(winners: Winners, arguments: argparse.Namespace) -> Iterator[dict[s
         for cache in suite.tuned if arguments.quick else ("warm", "cold"):
             result = winners.get((name, problem, cache)) or winners[name, problem, suite.tuned[0]]
             kernel = build_kernel(Candidate(task, result.family, result.knobs))
-            times = race(task, kernel, data, cache == "cold", suite.triton and not arguments.quick)
+            try:
+                times = race(task, kernel, data, cache == "cold", suite.triton and not arguments.quick)
+            except RuntimeError as error:  # a fault of ours comes again; one of Triton's leaves a gap
+                print(f"racing {problem} again without Triton: {error}", flush=True)
+                times = race(task, kernel, data, cache == "cold", with_triton=False)
             baseline = min(times[peer]["us"] for peer in suite.baselines if peer in times)
             yield {
                 "suite": name,
