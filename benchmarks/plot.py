@@ -15,7 +15,7 @@ COLOURS = {"warm": "#d9822b", "cold": "#2b6cb0"}
 
 
 def _label(row: dict[str, Any]) -> str:
-    return str(row["problem"]).removeprefix("gemm ").replace(" float16", "")
+    return str(row["problem"]).removeprefix("gemm ").replace(" float16", "").replace("[", "").replace("]", "")
 
 
 def table(report: dict[str, Any]) -> str:
@@ -64,7 +64,7 @@ def plot_ratios(report: dict[str, Any], path: Path) -> None:
             color=colour,
             label=f"{cache} cache",
         )
-        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=7)
+        axes.bar_label(bars, fmt="%.2f", padding=-20, fontsize=7, color="white")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(list(places.values()), list(places), fontsize=8)
     axes.set_ylim(len(places) - 0.4, -0.6)

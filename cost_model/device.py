@@ -10,7 +10,7 @@ import xgboost
 
 from heron_tune.schedules.errors import JobError
 
-# Below this a GPU's fixed costs outweigh its speed, and training would hold up the measurements.
+# Below this one CPU thread is faster than a GPU (docs/studies.md), and holds up no measurement.
 GPU_ROWS = 20_000
 
 

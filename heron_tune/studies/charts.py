@@ -35,6 +35,8 @@ def plain_log_axis(axis: Any, unit: str = "") -> None:
     if (decades := np.log10(high / low)) < 0.7:
         axis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
     else:
-        axis.set_major_locator(LogLocator(subs=(1, 2, 3, 5) if decades < 2.5 else (1,)))
+        axis.set_major_locator(
+            LogLocator(subs=(1, 2, 3, 5) if decades < 1.5 else (1, 3) if decades < 3 else (1,))
+        )
     axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:,g}{unit}"))

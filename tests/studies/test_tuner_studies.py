@@ -11,7 +11,7 @@ from heron_tune import InputError
 from heron_tune.config import Case, Settings
 from heron_tune.progress import Observer
 from heron_tune.studies.ladder import RUNGS, climb
-from heron_tune.studies.methods import live_runs, replayed_trials
+from heron_tune.studies.methods import CLOSE, live_runs, replayed_trials
 from heron_tune.studies.model_quality import quality
 from heron_tune.studies.restrictions import EXHAUSTIVE, SAMPLED
 from heron_tune.studies.spaces import MeasuredSpace
@@ -38,11 +38,9 @@ def test_the_kept_spaces_hold_every_valid_point_and_cga_needs_few_of_them(name):
     space = MeasuredSpace.load(DATA / f"{name}.json")
     points = {tuple(x.config.values()) for x in space.restriction.candidates(space.plan.task.hardware)}
     assert set(space.seconds) == points
-    cga, crand = (
-        statistics.median(replayed_trials(space, method, seed, prior=True) for seed in range(3))
-        for method in ("CGA", "CRAND")
-    )
-    assert 4 * cga <= crand
+    close = sum(x <= CLOSE * space.optimum for x in space.seconds.values())
+    by_chance = len(points) * (1 - 0.5 ** (1 / close))  # the median for draws without replacement
+    assert statistics.median(replayed_trials(space, "CGA", x, prior=True) for x in range(3)) < by_chance / 4
 
 
 def test_the_model_ranks_held_out_records_of_the_gpu():

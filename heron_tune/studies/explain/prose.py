@@ -74,6 +74,8 @@ def _limits(x: Explanation) -> Iterator[str]:
     yield f"{r.flops_per_byte:.0f} FLOP a byte, on {ridge}"
     yield f"{r.tflops:.1f} of {r.peak_tflops:.0f} TFLOP/s{label}"
     yield f"{r.share:.0%} of the roofline{label}, which allows {duration(r.floor_ms / 1e3)}"
+    if side == "memory" and x.cache == "warm":
+        yield "What a warm L2 can hold is not counted as traffic to device memory."
     yield "Estimated time that each part needs, if it waited for no other:"
     yield from (f"  {unit:26}{duration(ms / 1e3):>11}" for unit, ms in x.demands_ms.items() if ms)
     yield f"Likely bottleneck: {x.bottleneck}"

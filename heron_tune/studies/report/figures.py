@@ -69,16 +69,16 @@ def agreement(measured: Column, predictions: Mapping[str, Column], family: str) 
     return figure
 
 
-def roofline(task: Task, seconds: float, label: str) -> Any:
+def roofline(task: Task, seconds: float, label: str, cold: bool) -> Any:
     figure = new_figure(*HALF)
     axes = figure.subplots()
     peak = task.hardware.peak_flops(task.problem.in_dtype.size) / 1e12
     bandwidth = task.hardware.bandwidth_gbs / 1e3
     intensity, ridge, tflops = task.flops / task.bytes, peak / bandwidth, task.flops / seconds / 1e12
-    corners = np.array([min(intensity, ridge) / 10, ridge, max(intensity, ridge) * 10])
-    axes.plot(
-        corners, np.minimum(corners * bandwidth, peak), color=INK, label="device memory, then tensor cores"
-    )
+    slope = np.array([min(intensity, ridge) / 10, ridge])
+    memory = "device memory" + " (a warm L2 can beat it)" * (not cold)
+    axes.plot(slope, slope * bandwidth, "-" if cold else "--", color=INK, label=memory)
+    axes.plot([ridge, max(intensity, ridge) * 10], [peak, peak], color=MAIN, label="tensor cores")
     axes.plot(intensity, tflops, "D", color=ACCENT, label=f"the winner, {label}: {tflops:.3g} TFLOP/s")
     axes.set(xlabel="FLOP a byte", ylabel="TFLOP/s", title="Roofline")
     plain_log_axis(axes.xaxis)

@@ -80,7 +80,7 @@ def _plots(case: LoggedCase, records: Sequence[Record], winner: Candidate, x: Ex
     if phases := analysis.phase_seconds(case.log.with_name("stat.txt")):
         small.append(plot(figures.shares(phases, "Time by phase", "{:.1f} s"), "Time by phase"))
     seconds = (x.latency_ms or x.estimate_ms) / 1e3
-    small.append(plot(figures.roofline(winner.task, seconds, x.source), "Roofline"))
+    small.append(plot(figures.roofline(winner.task, seconds, x.source, x.cache == "cold"), "Roofline"))
 
     points, times = analysis.timed_points(plan, records)
     if len(points) < FEWEST_TO_LEARN:
