@@ -5,6 +5,7 @@ compute-sanitizer --tool memcheck python -m benchmarks.sanitize
 
 import argparse
 import contextlib
+import dataclasses
 import sys
 
 from heron_tune.measure.builders import Builders
@@ -12,7 +13,10 @@ from heron_tune.measure.gpu.alone import launch_alone
 from heron_tune.measure.gpu.probe import find_gpu
 from heron_tune.schedules.kernel import Kernel
 
-from .validity import random_points
+from .validity import PROBLEMS, random_points
+
+# Racecheck takes seconds for each large kernel. TMA needs a K of 272 where elements are single bytes.
+SMALL = [dataclasses.replace(x, args=(264, 272 if x.in_dtype.size == 1 else 264, 328)) for x in PROBLEMS[5:]]
 
 
 def main() -> int:
@@ -20,11 +24,13 @@ def main() -> int:
     parser.add_argument("--family", nargs="+", default=["wmma", "mma", "hopper"])
     parser.add_argument("--points", type=int, default=20, help="for each family")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--small", action="store_true", help="six small problems, for racecheck")
     arguments = parser.parse_args()
 
     hardware = find_gpu(0).hardware
     with contextlib.closing(Builders(timeout=120)) as builders:
-        batches = random_points(hardware, arguments.family, arguments.points, arguments.seed)
+        problems = SMALL if arguments.small else PROBLEMS
+        batches = random_points(hardware, arguments.family, arguments.points, arguments.seed, problems)
         builds = [(x, builders.spawn(builders.build, x)) for batch in batches for x in batch]
         for number, (candidate, build) in enumerate(builds, 1):
             kernel = build.result().result

@@ -39,16 +39,16 @@ PROBLEMS = [
 
 
 def random_points(
-    hardware: Hardware, families: list[str], count: int, seed: int
+    hardware: Hardware, families: list[str], count: int, seed: int, problems: list[Problem] = PROBLEMS
 ) -> Iterator[list[Candidate]]:
     """A batch for each problem. A family's `count` is spread over the problems that it can take."""
     plans = []
-    for problem in PROBLEMS:
+    for problem in problems:
         for family in families:
             with contextlib.suppress(InputError):
                 plans.append(plan_for(Task(problem, hardware), family))
     rng, takes = np.random.default_rng(seed), Counter(plan.family for plan in plans)
-    for problem in PROBLEMS:
+    for problem in problems:
         yield [
             Candidate(plan.task, plan.family, plan.space.config(point))
             for plan in plans
