@@ -8,7 +8,8 @@ from pathlib import Path
 
 from rich.console import Console
 
-from heron_tune.config import load_workload, values
+from heron_tune.config import Case, load_workload, values
+from heron_tune.logged import logged_cases
 from heron_tune.runners import open_runner
 from heron_tune.schedules.task import Task
 from heron_tune.studies.ablation.baseline import families_with
@@ -31,13 +32,17 @@ def run(arguments: argparse.Namespace) -> int:
     log = None if arguments.baseline is None else Path(arguments.baseline)
     request, settings = Request(stage, samples, log, arguments.release), workload.settings
 
+    cases = workload.cases
+    if log:  # as in a replay, a case that the log lacks is left out with a warning
+        cases = [Case(x.name, x.problem) for x in logged_cases(log, settings.family, cases)]
+
     console, reports = new_console(arguments.json), []
     with contextlib.closing(open_runner(settings)) as runner:
-        for case in workload.cases:  # refuse a bad last case now, not after the others
+        for case in cases:  # refuse a bad last case now, not after the others
             with values.located(f"case {case.name!r:.80}"):
                 families_with(stage, task := Task(case.problem, runner.hardware), settings)
                 runner.admit(task)
-        for case in workload.cases:
+        for case in cases:
             with ProgressBar(arguments.verbose) as bar:
                 ablation = ablate(case, request, settings, runner, bar)
             files = save_ablation(ablation, ablation_folder(settings, case), stage)

@@ -118,6 +118,20 @@ def test_a_stage_of_another_family_is_refused_with_a_log_and_tuned_for_without(s
     )
 
 
+def test_the_short_run_leaves_an_earlier_winner_in_place(study, tmp_path):
+    study(Planted(lambda _: 1e-5), "A.shared", log=None, family="hopper", max_trials=4)
+    before = (tmp_path / "case/best.json").read_text()
+    assert study(Planted(lambda _: 2e-5), "A.shared", log=None, family="wmma", max_trials=4).family == "wmma"
+    assert (tmp_path / "case/best.json").read_text() == before
+
+
+def test_a_case_that_the_baseline_s_log_lacks_is_left_out(study, tmp_path):
+    flags = ["-c", "gemm.json", "--baseline", "given.txt", "--samples", 2, "--json"]
+    done = run([*HERON_TUNE, "ablate", *flags], tmp_path)
+    assert [x["baseline"]["knobs"] for x in json.loads(done.stdout)["cases"]] == [BASELINE]
+    assert "no record of case 'skinny'" in done.stderr
+
+
 def test_the_command_labels_its_estimates(tmp_path):
     flags = ["-c", "gemm.json", "-eid", 0, "-m", 32, "--gpu", "rtx3080", "--stage", "A.shared", "--json"]
     done = run([*HERON_TUNE, "ablate", *flags], tmp_path)

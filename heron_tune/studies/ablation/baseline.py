@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from heron_tune.config import Case, Settings
 from heron_tune.logged import LoggedCase, logged_cases, with_pins
@@ -16,6 +18,14 @@ from heron_tune.trial import Candidate
 from heron_tune.tuner import CaseTuner
 
 SHORT_RUN = 128  # trials
+
+
+class _GuestFolder(CaseFolder):
+    """The short run adds to the log, but must not replace the kernel that a longer one left."""
+
+    def keep_best(self, summary: Mapping[str, Any], source_code: str, equations: str) -> None:
+        if not (self.path / "best.json").exists():
+            super().keep_best(summary, source_code, equations)
 
 
 def families_with(stage: str | None, task: Task, settings: Settings) -> list[str]:
@@ -55,7 +65,7 @@ def _own_log(
     task, trials = Task(case.problem, runner.hardware), min(settings.max_trials, SHORT_RUN)
     spaces = {plan.family: plan.space for plan in pinned_plans(task, settings.family, settings.set)}
 
-    with contextlib.closing(CaseFolder(Path(settings.out_name).expanduser(), case.name)) as folder:
+    with contextlib.closing(_GuestFolder(Path(settings.out_name).expanduser(), case.name)) as folder:
 
         def usable() -> LoggedCase:
             records = [
