@@ -17,6 +17,7 @@ from heron_tune.runners import open_runner
 from heron_tune.schedules.task import Task
 from heron_tune.studies.ladder import climb, plot_ladder
 from heron_tune.text import duration, printable
+from heron_tune.trial import PROVENANCE
 
 FORMAT = 1
 DEFAULT_CONFIG = {"cases": {"large": ["gemm", [4096, 4096, 4096]]}}
@@ -35,13 +36,12 @@ def main() -> int:
         for case in workload.cases:
             with ProgressBar(verbose=False) as bar:
                 rungs = climb(case, arguments.trials, workload.settings, runner, bar)
-            how = "measured on" if runner.source == "measured" else "estimated for"
-            title = f"{case.problem}, {how} the {runner.hardware.name}"
+            title = f"{case.problem}, {PROVENANCE[runner.source]} the {runner.hardware.name}"
             print(printable(title))
             for x in rungs:
                 print(f"  {x.technique:20}{duration(x.seconds) if x.seconds else x.obstacle:>12}")
 
-            stem = Path(arguments.out_name).expanduser() / folder_name(case.name) / f"ladder-{runner.source}"
+            stem = workload.settings.out / folder_name(case.name) / f"ladder-{runner.source}"
             rows = [dataclasses.asdict(x) for x in rungs]
             with writing(stem):
                 stored = {"format": FORMAT, "title": title, "source": runner.source, "rungs": rows}

@@ -62,9 +62,13 @@ class LoggedCase:
     records: list[Record] = field(default_factory=list)
 
     @property
+    def latest(self) -> Record:
+        """The last measurement, or else the last estimate."""
+        return max(self.records, key=lambda x: (x.source == "measured", x.time))
+
+    @property
     def task(self) -> Task:
-        """As it was last measured, or else last estimated."""
-        return max(self.records, key=lambda x: (x.source == "measured", x.time)).candidate.task
+        return self.latest.candidate.task
 
     def comparable(self, task: Task, cache: str, pins: Pins) -> list[Record]:
         """Times compete only with their like: one source, one model of GPU and one cache mode."""

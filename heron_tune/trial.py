@@ -8,6 +8,8 @@ from heron_tune.schedules.space import Config
 from heron_tune.schedules.task import Task
 
 Source: TypeAlias = Literal["measured", "estimated"]
+# What to put before the name of the GPU that a time belongs to
+PROVENANCE: dict[Source, str] = {"measured": "measured on", "estimated": "estimated for"}
 
 
 class Cause(StrEnum):

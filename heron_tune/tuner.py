@@ -4,7 +4,6 @@ import contextlib
 import time
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from pathlib import Path
 
 import numpy as np
 
@@ -46,7 +45,7 @@ def tune_workload(workload: Workload, runner: Runner, observer: Observer, starte
         if settings.time_budget:
             now = time.monotonic()
             deadline = now + (started + settings.time_budget - now) / (len(workload.cases) - number)
-        with contextlib.closing(CaseFolder(Path(settings.out_name).expanduser(), case.name)) as folder:
+        with contextlib.closing(CaseFolder(settings.out, case.name)) as folder:
             results.append(CaseTuner(case, settings, runner, folder, observer).run(deadline))
     return results
 

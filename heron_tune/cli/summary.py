@@ -7,6 +7,7 @@ from rich.table import Table
 
 from heron_tune.result import Result
 from heron_tune.text import duration, printable
+from heron_tune.trial import PROVENANCE
 
 from .display import new_table
 
@@ -36,7 +37,7 @@ def print_summary(console: Console, results: Sequence[Result], complete: bool) -
 
 
 def _table(results: Sequence[Result], measured: bool) -> Table:
-    how, mark = ("Measured on", "") if measured else ("Estimated for", "Est. ")
+    how, mark = PROVENANCE[results[0].source].capitalize(), "" if measured else "Est. "
     title = printable(f"{how} the {results[0].device}, {results[0].cache} cache")
     speeds = "Latency" if measured else "Est. latency", f"{mark}TFLOP/s", f"{mark}Roofline"
     table = new_table(["Case", "Problem", "Family"], [*speeds, "Trials", "Failed"], title)

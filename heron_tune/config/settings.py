@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from heron_tune.schedules.errors import InputError
@@ -73,6 +74,10 @@ class Settings:
     @property
     def cold(self) -> bool:
         return self.cache == "cold"
+
+    @property
+    def out(self) -> Path:
+        return Path(self.out_name).expanduser()
 
 
 _READERS = {field.name: field.metadata["read"] for field in dataclasses.fields(Settings)}

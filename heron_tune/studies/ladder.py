@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from heron_tune.config import Case, Settings
@@ -50,7 +49,7 @@ def climb(case: Case, trials: int, settings: Settings, runner: Runner, observer:
     task, rungs, climbed = Task(case.problem, runner.hardware), {}, Counter[str]()
     runner.admit(task)
     winners = {}
-    with contextlib.closing(CaseFolder(Path(settings.out_name).expanduser(), case.name)) as folder:
+    with contextlib.closing(CaseFolder(settings.out, case.name)) as folder:
         for technique, (family, pins) in RUNGS.items():
             try:
                 pinned_plans(task, family, pins)

@@ -74,7 +74,7 @@ def live_runs(
     for method, count in trials.items():
         chosen = dataclasses.replace(settings, method=method, max_trials=count)
         # A folder of its own, or it would adopt the other's records.
-        with contextlib.closing(CaseFolder(Path(settings.out_name) / method, case.name)) as folder:
+        with contextlib.closing(CaseFolder(settings.out / method, case.name)) as folder:
             result = CaseTuner(case, chosen, runner, folder, observer).run(deadline=None)
         histories.append([x.seconds or math.inf for x in read_log(result.records) if x.is_for(task)])
         winners.append(Candidate(task, result.family, result.knobs))

@@ -65,7 +65,7 @@ def _own_log(
     task, trials = Task(case.problem, runner.hardware), min(settings.max_trials, SHORT_RUN)
     spaces = {plan.family: plan.space for plan in pinned_plans(task, settings.family, settings.set)}
 
-    with contextlib.closing(_GuestFolder(Path(settings.out_name).expanduser(), case.name)) as folder:
+    with contextlib.closing(_GuestFolder(settings.out, case.name)) as folder:
 
         def usable() -> LoggedCase:
             records = [

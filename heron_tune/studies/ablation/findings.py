@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from heron_tune.trial import Source
+from heron_tune.trial import PROVENANCE, Source
 
 from .effects import Effect
 
@@ -84,7 +84,7 @@ class Ablation:
 
     @property
     def title(self) -> str:
-        how = "measured on" if self.source == "measured" else "estimated for"
+        how = PROVENANCE[self.source]
         return f"{self.problem}, {self.family} family, {how} the {self.device}, {self.cache} cache"
 
     def to_json(self) -> dict[str, Any]:

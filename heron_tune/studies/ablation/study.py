@@ -37,7 +37,7 @@ class Request:
 
 
 def ablation_folder(settings: Settings, case: Case) -> Path:
-    return Path(settings.out_name).expanduser() / folder_name(case.name) / "ablation"
+    return settings.out / folder_name(case.name) / "ablation"
 
 
 def ablate(case: Case, request: Request, settings: Settings, runner: Runner, observer: Observer) -> Ablation:

@@ -15,7 +15,7 @@ from heron_tune.studies.ablation.findings import FORMAT as ABLATION_FORMAT
 from heron_tune.studies.explain.facts import Explanation, explain
 from heron_tune.studies.explain.prose import describe
 from heron_tune.text import duration, printable
-from heron_tune.trial import Candidate
+from heron_tune.trial import PROVENANCE, Candidate
 
 from . import analysis, figures
 from .markup import Html, image, plot, table, tag
@@ -50,8 +50,7 @@ def _case(case: LoggedCase) -> tuple[list[object], list[Html]]:
     """Its cells in the overview, and its section."""
     task = case.task
     try:
-        latest = max(case.records, key=lambda x: (x.source == "measured", x.time))
-        records = case.comparable(task, latest.cache, {})
+        records = case.comparable(task, case.latest.cache, {})
         winner, record = case.best(task, records)
         latency = case.latency_of(record) if record.source == "measured" else None
         x, _ = explain(case.name, winner, record.cache, latency)
@@ -62,8 +61,7 @@ def _case(case: LoggedCase) -> tuple[list[object], list[Html]]:
     mark = "" if latency else " (estimate)"
     time = duration((x.latency_ms or x.estimate_ms) / 1e3)
     speeds = time + mark, f"{x.roofline.tflops:.1f}{mark}", f"{x.roofline.share:.0%}{mark}"
-    how = "measured on" if latency else "estimated for"
-    body = [tag("p", f"{x.problem}, {how} the {x.device} with a {x.cache} cache.")]
+    body = [tag("p", f"{x.problem}, {PROVENANCE[x.source]} the {x.device} with a {x.cache} cache.")]
     if not latency:
         body.append(tag("p", "Nothing was measured: every time is an estimate.", class_="notice"))
     if others := len(case.records) - len(records):
