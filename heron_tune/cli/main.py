@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 
 from heron_tune import HeronTuneError, InputError
-from heron_tune.support.process import import_without_gc, keep_torch_out
+from heron_tune.support.process import import_without_gc, keep_freed_memory, keep_torch_out
 from heron_tune.support.text import printable
 
 FAILED, BAD_INPUT = 1, 2  # exit statuses
@@ -62,6 +62,7 @@ def _exiting_on_signals() -> Iterator[None]:
 
 def guarded(command: Callable[[], int]) -> int:
     keep_torch_out()
+    keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a case's name may be beyond the locale's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, _terminate)

@@ -98,8 +98,15 @@ class Worker:
         ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         return ": ".join([f"the worker died ({ending})", *last])
 
+    def dismiss(self) -> None:
+        """Start to close, without waiting. A process takes a while to free its memory and CUDA context."""
+        with self._lock:
+            self._closed = True
+            if self._child:
+                self._child[0].kill()
+
     def close(self) -> None:
-        self._closed = True
+        self.dismiss()
         self.stop()
 
     def _exchange(self, timeout: float, request: Any) -> Any:
@@ -138,6 +145,8 @@ class WorkerPool:
             self._idle.put(worker)
 
     def close(self) -> None:
+        for worker in self._workers:
+            worker.dismiss()
         for worker in self._workers:
             worker.close()
 

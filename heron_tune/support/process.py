@@ -1,6 +1,8 @@
-"""Count the cores that this process may use, and speed up the imports of the command and its workers."""
+"""Count the cores that this process may use, and speed up the command and its workers."""
 
 import contextlib
+import ctypes
+import functools
 import gc
 import importlib
 import math
@@ -13,6 +15,8 @@ from types import ModuleType
 from typing import Any
 
 CGROUPS = Path("/sys/fs/cgroup")
+KEPT_BYTES = 32 * 2**20  # the most that glibc allows as its threshold for mmap
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def usable_cpus(cgroups: Path = CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> int:
@@ -68,3 +72,11 @@ def import_without_gc(name: str) -> ModuleType:
     finally:
         gc.freeze()
         gc.enable()
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """glibc returns freed memory to the system, so every build and search would fault it in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, KEPT_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, 2 * KEPT_BYTES)

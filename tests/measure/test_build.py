@@ -1,6 +1,8 @@
 import contextlib
 import dataclasses
 import os
+import platform
+import resource
 import sys
 
 import pytest
@@ -79,6 +81,19 @@ def test_another_librarys_older_nvrtc_is_named(monkeypatch):
     monkeypatch.setattr(nvrtc, "version", lambda: "12.8")
     with pytest.raises(JobError, match=r"has loaded NVRTC 12\.8\. If that is PyTorch, install 2\.11"):
         nvrtc.compile_cubin("", "sm_86")
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators have no such setting")
+def test_a_worker_keeps_its_memory_between_builds_and_makes_the_same_cubin(cache):
+    with contextlib.closing(Builders(timeout=60, most=1)) as builders:
+        faults = []
+        for _ in range(3):
+            cache.trim(0)
+            kernel = builders.build(CANDIDATE).result
+            with builders.workers.borrow() as worker:
+                faults.append(worker.call(10, resource.getrusage, resource.RUSAGE_SELF).ru_minflt)
+    assert faults[2] - faults[1] < 300
+    assert kernel.cubin == nvrtc.compile_cubin(kernel.source, CANDIDATE.task.hardware.arch)
 
 
 def test_failures_in_the_pool_have_a_cause_and_a_message(cache):

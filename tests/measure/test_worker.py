@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -31,6 +32,16 @@ def test_a_hung_worker_is_gone_before_the_next_call(worker):
         worker.call(0.2, time.sleep, 60)
     assert not is_alive(pid)
     assert worker.call(10, abs, -1) == 1
+
+
+def test_a_dismissed_worker_ends_its_call_and_never_starts_again(worker):
+    pid = worker.call(10, os.getpid)
+    threading.Timer(0.1, worker.dismiss).start()
+    with pytest.raises(WorkerCrash):
+        worker.call(10, time.sleep, 60)
+    assert not is_alive(pid)
+    with pytest.raises(WorkerCrash, match="shut down"):
+        worker.start()
 
 
 def test_a_crash_is_named_and_a_new_worker_takes_over(worker):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from heron_tune.measure.worker import RemoteError, WorkerCrash, WorkerPool, WorkerTimeout
 from heron_tune.schedules.errors import HeronTuneError
 from heron_tune.schedules.kernel import Kernel
-from heron_tune.support.process import usable_cpus
+from heron_tune.support.process import keep_freed_memory, usable_cpus
 from heron_tune.trial import Candidate, Cause, Failure
 
 from .cache import BuildCache
@@ -29,7 +29,7 @@ class Build:
 
 
 def builders_for(cpus: int, most: int = MAX_BUILDERS) -> int:
-    return min(cpus if cpus <= 4 else cpus - 2, most)  # leave cores to search and measure
+    return min(cpus if cpus <= 4 else cpus - 1, most)  # searching and measuring fill about one core
 
 
 class Builders:
@@ -80,4 +80,5 @@ class Builders:
 def _build_kernel(candidate: Candidate) -> Kernel:
     from .compiler import build_kernel  # here, so that only the worker has to load TVM
 
+    keep_freed_memory()
     return build_kernel(candidate)

@@ -125,9 +125,10 @@ class GpuRunner:
 
     def close(self) -> None:
         self.abandon()
-        self._worker.close()
+        self._worker.dismiss()
         self._vendor.close()
         self._builders.close()
+        self._worker.close()
 
     def _race_checked(self, task: Task, kernels: Sequence[Kernel]) -> list[Outcome]:
         """If the vendor's process cannot run the race, the trials' process runs it without the vendor."""

@@ -42,7 +42,7 @@ def open_runner(monkeypatch, gpu, made):
     def free_bytes():
         return int(gpu.memory_bytes) - sum(x.bytes for x in bench._benches.values())
 
-    worker = SimpleNamespace(running=True, call=lambda _, job, *args: job(*args), close=lambda: None)
+    worker = SimpleNamespace(running=True, call=lambda _, job, *args: job(*args), close=bool, dismiss=bool)
     monkeypatch.setattr(gpu_runner, "Worker", lambda _: worker)
     monkeypatch.setattr(gpu_runner, "Builders", CountingBuilders)
     monkeypatch.setattr(bench, "Bench", Bench)
