@@ -73,9 +73,13 @@ class EstimateRunner:
 def estimates(
     candidates: Sequence[Candidate], cold: bool, features: "Featurizer | None" = None
 ) -> list[float]:
-    """Estimate each candidate's seconds with `features`, or else with the analytic model."""
+    """Estimate each candidate's seconds with `features`, or else with the analytic model.
+
+    Both are fits, which may pass the roofline where a kernel comes close to it. No estimate does.
+    """
     # These are imported here, so that this process and its workers load TVM at the same time.
     from heron_tune.cost_model.features import features_of
+    from heron_tune.schedules.analytic import roofline_seconds
     from heron_tune.schedules.families import plan_for
 
     seconds = np.empty(len(candidates))
@@ -83,5 +87,6 @@ def estimates(
         plan = plan_for(*key)
         members = [index for index, x in enumerate(candidates) if (x.task, x.family) == key]
         points = np.array([plan.space.point(candidates[index].config) for index in members])
-        seconds[members] = (features or features_of)(plan, points, cold).estimate
+        fitted = (features or features_of)(plan, points, cold).estimate
+        seconds[members] = np.maximum(fitted, roofline_seconds(plan.task, cold))
     return list(map(float, seconds))

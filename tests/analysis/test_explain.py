@@ -2,16 +2,29 @@ import json
 import math
 import shutil
 
+import numpy as np
 import pytest
 
 from heron_tune import JobError
 from heron_tune.analysis.explain import counters
 from heron_tune.analysis.explain.facts import explain
 from heron_tune.analysis.explain.loop_nest import gpu_loop_nest
+from heron_tune.measure.estimate import estimates
+from heron_tune.schedules.analytic import roofline_seconds
 from heron_tune.schedules.families import plan_for
+from heron_tune.store.warm_start.model import shipped_model
 from heron_tune.trial import Candidate
 from tests.forked import Command
-from tests.helpers import FAMILIES, HERON_TUNE, config_with, gemm, random_configs, record_of, run
+from tests.helpers import (
+    FAMILIES,
+    HERON_TUNE,
+    config_with,
+    gemm,
+    random_candidates,
+    random_configs,
+    record_of,
+    run,
+)
 
 TASK = gemm(1024, 1024, 1024)
 
@@ -24,6 +37,14 @@ def executions(lines, stage):
         if line.stage == stage and "clear" not in line.text:
             total += math.prod(extents) * line.times
     return total
+
+
+def test_no_estimate_passes_the_roofline():
+    streaming = gemm(16, 16384, 65536, gpu="h100")
+    candidates, floor = random_candidates(streaming, "mma", 1000), roofline_seconds(streaming, cold=False)
+    assert min(estimates(candidates, False, shipped_model().features)) == floor
+    best = candidates[np.argmin(estimates(candidates, cold=False))]
+    assert explain("streaming", best, "warm", None)[0].roofline.share == 1
 
 
 def test_the_printed_extents_multiply_out_to_the_whole_product():

@@ -111,7 +111,7 @@ def explain(name: str, candidate: Candidate, cache: str, latency: float | None) 
     plan, cold = plan_for(task, family.name), cache == "cold"
     program, values = plan.lower(candidate.config), plan.space.evaluate([plan.space.point(candidate.config)])
     geometry = evaluate(plan.geometry, values)
-    estimate = float(family.model(plan, geometry, cold).seconds()[0])
+    estimate = max(float(family.model(plan, geometry, cold).seconds()[0]), roofline_seconds(task, cold))
     common: dict[str, Any] = {
         "name": name,
         "op": task.problem.op,
