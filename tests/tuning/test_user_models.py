@@ -15,11 +15,13 @@ import heron_tune
 from ablation.cost_model_study import DATA, contenders, quality
 from ablation.measured_spaces import MeasuredSpace
 from heron_tune import InputError
+from heron_tune.analysis.ablation.baseline import find_baseline
 from heron_tune.cli.arguments import overrides, parse_arguments
 from heron_tune.config import load_workload, settings_from
 from heron_tune.cost_model.features import features_of
 from heron_tune.cost_model.frame import frame_of
 from heron_tune.cost_model.learned import Training
+from heron_tune.cost_model.transfer import SharedModel
 from heron_tune.schedules.families import plan_for
 from heron_tune.schedules.space import Sampler
 from heron_tune.store.logs import read_log
@@ -87,6 +89,29 @@ def test_one_object_learns_from_every_case_of_a_network_in_the_columns_of_datase
     assert set(frame["args.M"]) == {128, 256} and frame["latency_ms"].isna().all()
     np.testing.assert_allclose(seconds, 1e-7 * frame["tile_i"])
     assert spy.columns == list(heron_tune.dataset(tmp_path))
+
+
+@pytest.mark.parametrize(("role", "trains"), [("cost_model", False), ("prior", False), ("features", True)])
+def test_a_network_trains_its_shared_model_only_over_our_own_estimate(tmp_path, monkeypatch, role, trains):
+    asked = []
+    monkeypatch.setattr(SharedModel, "prior", lambda _, family: asked.append(family))
+    cases = {"a": {"op": "gemm", "args": [128, 64, 64], "count": 2}}
+    tune(tmp_path, cases, **{role: (lambda frame: frame[["tile_j"]]) if trains else narrow})
+    assert bool(asked) == trains
+
+
+def test_an_ablation_checks_the_model_and_says_when_it_has_no_search_to_steer(tmp_path, caplog):
+    def baseline(log=None, **own):
+        caplog.clear()
+        flags = {"out_name": tmp_path, "family": "simt", "method": "CRANDS", "max_trials": 4, **own}
+        workload = load_workload({"cases": {"a": ["gemm", [64, 64, 64]]}}, flags)
+        find_baseline(*workload.cases, ["simt"], log, workload.settings, Planted(lambda _: 1e-3), Observer())
+        return "with no search, so the cost model Spy is not used" in caplog.text
+
+    assert not baseline(cost_model=(spy := Spy())) and spy.columns
+    assert baseline(cost_model=Spy()) and baseline(tmp_path / "a/records.txt", cost_model=Spy())
+    with pytest.raises(InputError, match="no_such_name"):
+        baseline(cost_model=EXAMPLE.replace(":predict", ":no_such_name"))
 
 
 def test_an_object_keeps_its_columns_across_families_and_a_class_is_made_for_each():

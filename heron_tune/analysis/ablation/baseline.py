@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,14 @@ from heron_tune.store.logs import CaseFolder, case_path
 from heron_tune.store.lookup import best_in, cases_in
 from heron_tune.trial import Candidate
 from heron_tune.tuning.case import CaseTuner
+from heron_tune.tuning.models import check_user_code
 from heron_tune.tuning.progress import Observer
 
 from .climb import climb
 from .findings import Climb
 from .sweep import sweep
+
+logger = logging.getLogger("heron_tune")
 
 SHORT_RUN = 128  # trials
 
@@ -51,8 +55,10 @@ def find_baseline(
 ) -> tuple[Candidate, Climb | None]:
     """The best schedule in `log`, as it is. With no `log`, the case's own best, improved by a climb."""
     task = Task(case.problem, runner.hardware)
+    check_user_code(settings)
     if log:
         (logged,) = cases_in(log, settings.family, [case])
+        _warn_of_unused_code(settings, logged.log)
     else:
         logged = _own_log(case, families, settings, runner, observer)
     held = {x.candidate.family for x in logged.records} if isinstance(logged, LoggedCase) else {HERONS_FAMILY}
@@ -98,8 +104,14 @@ def _own_log(
             return LoggedCase(case.name, case.problem, {folder.log_path: records})
 
         if len((logged := usable()).records) >= trials:
+            _warn_of_unused_code(settings, logged.log)
             return logged
         family = families[0] if len(families) == 1 else settings.family
         short = dataclasses.replace(settings, family=family, max_trials=trials)
         CaseTuner(case, short, runner, folder, observer).run(deadline=None)
         return usable()
+
+
+def _warn_of_unused_code(settings: Settings, log: Path) -> None:
+    for code in settings.user_code:
+        logger.warning("The baseline comes from %s with no search, so %s is not used.", log, code)
