@@ -51,6 +51,21 @@ def test_resumed_trials_seeds_and_replays_all_meet_it(tmp_path, runner):
         assert is_tall(result.knobs) and all(is_tall(x.config) for x in runner.tried)
 
 
+def test_the_librarys_winners_are_tried_only_as_points_that_meet_it(tmp_path, runner):
+    first = tune(runner, tmp_path / "first", require=f"not {TALL}")
+    tune(runner, tmp_path / "free", warm_start=True)
+    assert runner.tried[0].config == first.knobs
+    assert "seeds" in tune(runner, tmp_path / "tall", require=TALL, warm_start=True).warm_start
+    assert all(is_tall(x.config) for x in runner.tried)
+
+
+def test_a_logs_seeds_come_from_a_family_that_can_meet_it(tmp_path, runner):
+    cold = tune(runner, tmp_path, family="hopper", cache="cold", require="consumers == 2")
+    tune(runner, tmp_path)  # these records have the right cache mode, but wmma has no consumers
+    tune(runner, tmp_path / "seeded", family="auto", require="consumers == 2", seed_from=cold.records)
+    assert runner.tried[0].config == cold.knobs
+
+
 def test_an_ablation_stays_within_it(tmp_path, runner):
     first = tune(runner, tmp_path, require=f"not {TALL}")
     workload = load_workload(CONFIG, {"out_name": tmp_path, "require": TALL})
