@@ -1,7 +1,7 @@
 """A built candidate: plain data that is enough to launch it without TVM."""
 
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, replace
+from typing import Self, TypeAlias
 
 from .dtypes import TFLOAT32, DType
 
@@ -12,6 +12,8 @@ PACK = "pack"  # begins the name of the GPU kernel that packs operands
 COUNTERS = ("flags", "arrivals")
 PREPARE = f"{PACK}_weights"  # begins the name of the function that packs constant weights, once
 CPU_PREPARE, CPU_RUN = PREPARE, "dense"  # a CPU's functions, of which the second is timed
+ROWS = "rows"  # the argument that is a run-time M, as an int32
+SWIZZLES = (32, 64, 128)  # bytes
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,18 @@ class TensorMap:
     dtype: DType
     shape: tuple[int, ...]  # innermost first
     strides: tuple[int, ...]  # elements
-    box: tuple[int, int]  # rows and columns of one copy; its rows are swizzled over their width
+    box: tuple[int, ...]  # of one copy, outermost first; rows that have a swizzle's width are swizzled
     window: Window | None = None  # with one, a box's rows are the same tap of successive windows
+    rows_dimension: int | None = None  # the entry of `shape` that is a run-time M
+
+    def at(self, rows: int) -> Self:
+        shape = tuple(rows if place == self.rows_dimension else x for place, x in enumerate(self.shape))
+        return replace(self, shape=shape, rows_dimension=None)
+
+    @property
+    def swizzle(self) -> int | None:
+        row_bytes = self.box[-1] * self.dtype.size
+        return row_bytes if row_bytes in SWIZZLES and len(self.box) == 2 else None
 
     # The rest is as the driver's encoders take it.
     @property
@@ -41,7 +53,7 @@ class TensorMap:
 
     @property
     def box_shape(self) -> list[int]:
-        return [*self.box[::-1], *[1] * (len(self.shape) - 2)]
+        return [*self.box[::-1], *[1] * (len(self.shape) - len(self.box))]
 
     @property
     def steps(self) -> list[int]:
@@ -51,25 +63,47 @@ class TensorMap:
     def enumerators(self) -> list[str]:
         """The type, interleave, swizzle, L2 promotion and fill. TMA moves bits, but rounds tf32."""
         kind = "TFLOAT32" if self.dtype == TFLOAT32 else f"UINT{8 * self.dtype.size}"
-        swizzle = f"SWIZZLE_{self.box[1] * self.dtype.size}B"
+        swizzle = f"SWIZZLE_{self.swizzle}B" if self.swizzle else "SWIZZLE_NONE"
         names = f"DATA_TYPE_{kind}", "INTERLEAVE_NONE", swizzle, "L2_PROMOTION_L2_128B", "FLOAT_OOB_FILL_NONE"
         return [f"CU_TENSOR_MAP_{name}" for name in names]
 
 
 @dataclass(frozen=True)
+class RowTiles:
+    """How a grid follows a run-time M: every so many `rows` need so many `blocks`."""
+
+    rows: int
+    blocks: int
+
+
+@dataclass(frozen=True)
 class Launch:
     function: str
-    arguments: tuple[str | TensorMap, ...]  # a name stands for a tensor's or workspace's address
+    arguments: tuple[
+        str | int | TensorMap, ...
+    ]  # a name stands for ROWS, or a tensor's or workspace's address
     grid: Dim3
     block: Dim3
     shared_bytes: int
     cluster: int = 1
     dependent: bool = False  # may start before the kernel ahead of it in the stream has ended
+    row_tiles: RowTiles | None = None  # with them, `grid` is the most that it may be
+
+    def at(self, rows: int) -> Self:
+        """The launch for one value of a run-time M."""
+        arguments = [
+            x.at(rows) if isinstance(x, TensorMap) else rows if x == ROWS else x for x in self.arguments
+        ]
+        x, y, z = self.grid
+        if tiles := self.row_tiles:
+            x = min(x, -(-rows // tiles.rows) * tiles.blocks)
+        return replace(self, arguments=tuple(arguments), grid=(x, y, z), row_tiles=None)
 
     @property
     def tensors(self) -> set[str]:
         """The names of the tensors and workspaces that it touches."""
-        return {x if isinstance(x, str) else x.tensor for x in self.arguments}
+        names = (x.tensor if isinstance(x, TensorMap) else x for x in self.arguments)
+        return {x for x in names if isinstance(x, str) and x != ROWS}
 
 
 @dataclass(frozen=True)
@@ -92,6 +126,19 @@ class Kernel:
     @property
     def all_launches(self) -> tuple[Launch, ...]:
         return (self.prepare.launch, *self.launches) if self.prepare else self.launches
+
+    def edges_of(self, rows: range | None) -> list[int]:
+        """The values of a run-time M, below the most, at which a mistake would show.
+
+        They are the least, and those on either side of the first and the last edge of a tile.
+        """
+        if not rows:
+            return []
+        found = {rows[0]}
+        for tile in {x.row_tiles.rows for x in self.launches if x.row_tiles}:
+            first, last = -(-rows[0] // tile) * tile, (rows[-1] - 1) // tile * tile
+            found |= {first - 1, first, first + 1, last, last + 1}
+        return sorted(x for x in found | {rows[-1] - 1} if x in rows[:-1])
 
     @property
     def follows_others(self) -> bool:

@@ -4,7 +4,7 @@ import functools
 import math
 from dataclasses import dataclass
 
-from .dtypes import DTYPES, FLOAT16, FLOAT32, INT8, OUTPUTS, DType
+from .dtypes import BFLOAT16, DTYPES, FLOAT8, FLOAT16, FLOAT32, INT8, OUTPUTS, DType
 from .elementwise.cost import instruction_count
 from .errors import InputError, unknown
 from .hardware import LARGEST_INDEX, Hardware
@@ -12,7 +12,8 @@ from .ops import operator_of
 from .ops.epilogue import EPILOGUES
 from .ops.gemm import LAYOUTS
 from .ops.operator import Operator
-from .ops.problem import Problem, Tensor
+from .ops.problem import ROWS_PLACE, Problem, Tensor
+from .ops.scaling import SCALINGS
 
 PLATFORMS = ("tensorcore", "dlboost")
 MAX_ELEMENTS = LARGEST_INDEX
@@ -54,7 +55,7 @@ class Task:
     @functools.cached_property
     def bytes(self) -> int:
         """The least traffic: every tensor moved once."""
-        return sum(tensor.bytes for tensor in self.tensors)
+        return self.operator.traffic(self.problem)
 
 
 def check_problem(problem: Problem) -> None:
@@ -72,6 +73,9 @@ def check_problem(problem: Problem) -> None:
     if problem.layout not in operator.layouts:
         raise InputError(f"{problem.op} has one layout of its own, so layout {problem.layout} does not apply")
     _check_epilogue(problem)
+    _check_rows(problem, operator)
+    _check_weights(problem, operator)
+    _check_scales_and_activation(problem, operator)
     _check_accumulate(problem, operator)
     for tensor in operator.tensors(problem):
         if (elements := math.prod(tensor.shape)) > MAX_ELEMENTS:
@@ -147,6 +151,53 @@ def _check_accumulate(problem: Problem, operator: Operator) -> None:
         raise InputError(f"accumulate fp16 needs in_dtype float16, not {problem.in_dtype.name}")
     if problem.sums_in_fp16 and not operator.is_product:
         raise InputError(f"accumulate fp16 needs one sum of products, and {problem.op} is not one")
+    if problem.sums_in_fp16 and (problem.rows or problem.weight_dtype or problem.op == "grouped_gemm"):
+        raise InputError("accumulate fp16 does not go with a range of M, quantised weights or experts")
+
+
+def _check_rows(problem: Problem, operator: Operator) -> None:
+    if not problem.least_rows:
+        return
+    if not operator.row_argument:
+        raise InputError(
+            f"{problem.op} takes no range of sizes; on a GPU, gemm, dual_gemm and grouped_gemm do"
+        )
+    if not 1 <= (least := problem.least_rows) <= (most := problem.args[ROWS_PLACE]):
+        raise InputError(
+            f"{operator.row_argument} must be a range [least, most] from 1 up, not [{least}, {most}]"
+        )
+    if problem.layout[0] == "T":
+        raise InputError(
+            f"a range of M needs A stored as [M, K], and layout {problem.layout} has it as [K, M]"
+        )
+
+
+def _check_weights(problem: Problem, operator: Operator) -> None:
+    """`PackedLayout` checks the group size."""
+    if not problem.weight_dtype:
+        if problem.group_size or problem.zero_points:
+            raise InputError("group_size and zero_points describe quantised weights; set weight_dtype too")
+    elif not operator.takes_quantized_weights:
+        raise InputError(f"{problem.op} takes no weight_dtype; on a GPU, gemm and dual_gemm do")
+    elif problem.in_dtype not in (FLOAT16, BFLOAT16):
+        raise InputError(f"quantised weights need in_dtype float16 or bfloat16, not {problem.in_dtype.name}")
+    elif problem.layout != "NT":
+        raise InputError(
+            f"quantised weights have a layout of their own, so layout {problem.layout} does not apply"
+        )
+
+
+def _check_scales_and_activation(problem: Problem, operator: Operator) -> None:
+    if problem.scales not in SCALINGS:
+        raise unknown("scales", problem.scales, SCALINGS)
+    if problem.scales != Problem.scales and problem.in_dtype != FLOAT8:
+        raise InputError(f"{problem.scales} scales are for in_dtype fp8, not {problem.in_dtype.name}")
+    if problem.scales not in operator.scalings:
+        raise InputError(f"{problem.op} takes one scale for each tensor; gemm takes {problem.scales} scales")
+    if problem.activation != Problem.activation and not operator.activations:
+        raise InputError(f"activation is for dual_gemm; give {problem.op} an epilogue instead")
+    if operator.activations and problem.activation not in operator.activations:
+        raise unknown("activation", problem.activation, operator.activations)
 
 
 def _check_epilogue(problem: Problem) -> None:

@@ -39,7 +39,8 @@ class TestData:
 def make_test_data(task: Task, seed: int = 0) -> TestData:
     problem = task.problem
     rng = np.random.default_rng(seed)
-    inputs = {tensor.name: _random(tensor, rng) for tensor in task.tensors[:-1]}
+    given = task.operator.structured_inputs(problem, rng)
+    inputs = {x.name: given[x.name] if x.name in given else _random(x, rng) for x in task.tensors[:-1]}
     expected, absolute = task.operator.answer(problem, inputs)
     if problem.out_dtype.is_integer:
         return TestData(inputs, expected, 0, 0)
@@ -66,8 +67,9 @@ def _cost(task: Task) -> float:
 def _halved(task: Task, argument: str) -> Task:
     """With `argument` cut to the next period that is about half of it or less, if there is one."""
     args, place = list(task.problem.args), task.operator.arguments.index(argument)
-    args[place] = next((x for x in PERIODS if x <= 0.6 * args[place]), args[place])
-    return Task(dataclasses.replace(task.problem, args=tuple(args)), task.hardware)
+    periods = (x * task.operator.period_granule(task.problem, argument) for x in PERIODS)
+    args[place] = next((x for x in periods if x <= 0.6 * args[place]), args[place])
+    return Task(dataclasses.replace(task.problem, args=tuple(args), least_rows=0), task.hardware)
 
 
 def _tells_tiles_apart(period: Task, task: Task) -> bool:

@@ -6,16 +6,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from heron_tune.schedules.dtypes import FLOAT16, FLOAT32, INT8, OUTPUTS, DType, dtype_named
+from heron_tune.schedules.dtypes import FLOAT8, FLOAT16, FLOAT32, INT8, OUTPUTS, DType, dtype_named
 from heron_tune.schedules.errors import InputError
 from heron_tune.schedules.ops import OPERATORS, operator_of
 from heron_tune.schedules.ops.custom import CUSTOM
 from heron_tune.schedules.ops.dlboost import ChannelsLast
-from heron_tune.schedules.ops.epilogue import EPILOGUES
+from heron_tune.schedules.ops.epilogue import ACTIVATIONS, EPILOGUES
 from heron_tune.schedules.ops.gemm import LAYOUTS
 from heron_tune.schedules.ops.operator import Operator
 from heron_tune.schedules.ops.problem import Arguments, Problem
+from heron_tune.schedules.ops.quantization import WEIGHT_BITS
+from heron_tune.schedules.ops.scaling import SCALINGS
 from heron_tune.schedules.task import check_problem, each_axis
+from heron_tune.support.text import parse_number
 
 from . import values
 
@@ -42,6 +45,19 @@ def _accumulate(value: Any) -> DType:
     raise InputError(f"must be fp32 or fp16, not {value!r:.40}")
 
 
+def _weight_dtype(value: Any) -> str:
+    """A case may say none, where its config's other cases are quantised."""
+    with contextlib.suppress(InputError):
+        value = {FLOAT8: "fp8", INT8: "int8"}.get(_dtype(value), value)
+    name: str = values.one_of("weight_dtype", [*WEIGHT_BITS, "none"])(value)
+    return "" if name == "none" else name
+
+
+def _group_size(value: Any) -> int:
+    """Checkpoints write -1 for one scale a channel."""
+    return 0 if parse_number(value) == -1 else values.index(value)
+
+
 def _epilogue(value: Any) -> tuple[str, ...]:
     """A list of steps, or one string such as "bias+gelu"."""
     steps = value if isinstance(value, list | tuple) else re.findall(r"[^\s+,]+", str(value))
@@ -58,6 +74,11 @@ _READERS: dict[str, Any] = {
     "dependent_launch": values.flag,
     "freeze": values.flag,
     "groups": values.whole,
+    "weight_dtype": _weight_dtype,
+    "group_size": _group_size,
+    "zero_points": values.flag,
+    "scales": values.one_of("scales", SCALINGS),
+    "activation": values.one_of("activation", ACTIVATIONS),
 }
 KEYS = tuple(_READERS)
 
@@ -104,11 +125,14 @@ def _case(name: str, entry: Any, defaults: Mapping[str, Any]) -> Case:
     options = {**defaults, **own}
     if "in_dtype" in options and "out_dtype" not in (own if "in_dtype" in own else options):
         options["out_dtype"] = OUTPUTS.get(options["in_dtype"], [options["in_dtype"]])[0]
+    if own.get("weight_dtype") == "":
+        options |= {"group_size": 0, "zero_points": False} | own
     if op == CUSTOM:
         with values.located("definition"):
             options["definition"] = values.text(entry["definition"])
     operator = operator_of(Problem(op, (), **options))
     given, weight_format = _without_weight_format(operator, entry["args"])
+    given, options["least_rows"] = _without_range(operator, given)
     problem = Problem(op, _arguments(op, operator, given), weight_format=weight_format, **options)
     check_problem(problem)
     return Case(name, problem, count)
@@ -122,6 +146,19 @@ def _without_weight_format(operator: Operator, given: Any) -> tuple[Any, str]:
     if isinstance(operator, ChannelsLast):
         return given[:-1], str(operator.format_named(word.strip()))
     return (given[:-1], word.strip()) if len(given) > len(operator.arguments) else (given, "")
+
+
+def _without_range(operator: Operator, given: Any) -> tuple[Any, int]:
+    """[least, most] in place of M says that it is given at run time. Returns the least, or 0."""
+    if not operator.row_argument or not isinstance(given, list | tuple):
+        return given, 0
+    place = operator.arguments.index(operator.row_argument)
+    if place >= len(given) or not isinstance(bounds := given[place], list | tuple):
+        return given, 0
+    with values.located(operator.row_argument):
+        if len(bounds) != 2:
+            raise InputError(f"a range is [least, most], not {bounds!s:.40}")
+        return [*given[:place], bounds[1], *given[place + 1 :]], values.whole(bounds[0])
 
 
 def _arguments(op: str, operator: Operator, given: Any) -> Arguments:

@@ -120,9 +120,17 @@ def _digest(fields: dict[str, Any]) -> str:
 
 def _launch_fields(launch: Launch) -> dict[str, Any]:
     arguments = [
-        x if isinstance(x, str) else dataclasses.asdict(x) | {"dtype": x.dtype.name} for x in launch.arguments
+        _fields_of(x) | {"dtype": x.dtype.name} if isinstance(x, TensorMap) else x for x in launch.arguments
     ]
-    return vars(launch) | {"arguments": arguments}
+    return _fields_of(launch) | {"arguments": arguments}
+
+
+def _fields_of(part: Launch | TensorMap) -> dict[str, Any]:
+    """What follows a run-time M is written only where it is set, so that earlier releases read the rest."""
+    fields = dataclasses.asdict(part)
+    return {
+        key: x for key, x in fields.items() if x is not None or key not in ("row_tiles", "rows_dimension")
+    }
 
 
 def _export(fields: dict[str, Any], cubin: bytes) -> Export:

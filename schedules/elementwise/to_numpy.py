@@ -32,14 +32,15 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
 }
 
 
-def apply_in_place(epilogue: Node, values: Array, inputs: Mapping[str, Array]) -> None:
-    """`values` holds the sums. The epilogue has no casts or conditions, as no named one does."""
+def apply_in_place(epilogue: Node, sums: Sequence[Array], inputs: Mapping[str, Array]) -> None:
+    """The first of `sums` is overwritten. The epilogue has no casts or conditions, as no named one does."""
+    values = sums[0]
     with np.errstate(all="ignore"):  # exp overflows to the right limit
         for block in blocks(values.shape, [set(range(values.ndim))], OUTPUT_BLOCK):
-            values[block] = _in_block(epilogue, block, values, inputs)
+            values[block] = _in_block(epilogue, block, sums, inputs)
 
 
-def _in_block(root: Node, block: Block, sums: Array, inputs: Mapping[str, Array]) -> Array:
+def _in_block(root: Node, block: Block, sums: Sequence[Array], inputs: Mapping[str, Array]) -> Array:
     known: dict[Node, Array] = {
         Node("axis", (), axis): index for axis, index in enumerate(np.ix_(*(np.r_[x] for x in block)))
     }
@@ -48,7 +49,7 @@ def _in_block(root: Node, block: Block, sums: Array, inputs: Mapping[str, Array]
         if node.is_constant:
             return np.asarray(node.detail)
         if node.op == "sum":
-            return np.asarray(sums[block])
+            return np.asarray(sums[node.detail][block])
         if node not in known:
             args = list(map(value, node.args))
             known[node] = (

@@ -36,6 +36,9 @@ def plan_for(task: Task, family: str) -> "Plan":
     if not _sums_as_asked(family_named(family), task):
         able = " and ".join(x for x in FAMILIES if family_named(x).sums_in_fp16)
         raise InputError(f"the {family} family cannot accumulate in fp16, as {able} can; try --family auto")
+    problem = task.problem
+    if problem.rows or problem.weight_dtype or problem.scales == "block" or problem.op == "grouped_gemm":
+        raise InputError(f"the {family} family has no kernel for {problem} yet")
     from ..rules.repair import with_repair  # which loads TVM
 
     return with_repair(family_named(family).plan(task))

@@ -33,6 +33,7 @@ EPILOGUES = {
     "gelu_tanh": Epilogue(_gelu_tanh),
     "silu": Epilogue(lambda x: x / (1.0 + apply("exp", x * -1.0))),
 }
+ACTIVATIONS = tuple(name for name, step in EPILOGUES.items() if not step.tensor)
 
 
 def expand(names: Sequence[str], value: Node, output: Tensor, channel_axis: int) -> tuple[Node, list[Tensor]]:

@@ -1,5 +1,6 @@
 """What an operator provides, and what all get for free: fp8's scales, an epilogue and rounding."""
 
+import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,16 +10,15 @@ from typing import TypeAlias
 import numpy as np
 
 from ..aliases import Index, IRExpr, TeTensor
-from ..dtypes import FLOAT8, FLOAT32, OUTPUTS, DType, accumulator_type
-from ..elementwise.nodes import Node, constant, read, total
+from ..dtypes import FLOAT8, OUTPUTS, DType, accumulator_type
+from ..elementwise.nodes import Node, total
 from . import fp16_sums
 from .epilogue import expand
 from .problem import Arrays, Problem, Shape, Tensor, Values
+from .scaling import scale_tensors, scaled
 
 Placeholders: TypeAlias = Mapping[str, TeTensor]  # by tensor name
 Formula: TypeAlias = Callable[..., IRExpr]  # an output index -> the TVM expression of its value, unrounded
-
-SCALES = ("scale_a", "scale_b")  # fp8 has too little range to go without one for each operand
 
 
 class Operator(ABC):
@@ -34,6 +34,10 @@ class Operator(ABC):
     in_dtypes: tuple[DType, ...] = tuple(OUTPUTS)
     layouts: tuple[str, ...] = ("NT",)
     channel_axis = -1  # of the output; a bias runs along it
+    row_argument = ""  # the one that may be given at run time
+    takes_quantized_weights = False
+    scalings: tuple[str, ...] = ("tensor",)  # of fp8 operands
+    activations: tuple[str, ...] = ()  # that `activation` may name
 
     @abstractmethod
     def shapes(self, problem: Problem) -> list[Shape]:
@@ -50,6 +54,18 @@ class Operator(ABC):
     @abstractmethod
     def values(self, problem: Problem, inputs: Arrays) -> Values:
         """The output before any epilogue, worked out without TVM."""
+
+    def formulas(self, problem: Problem, inputs: Placeholders) -> list[Formula]:
+        """One for each of its sums."""
+        return [self.formula(problem, inputs)]
+
+    def totals(self, problem: Problem, inputs: Arrays) -> list[Values]:
+        """The values of each of its sums."""
+        return [self.values(problem, inputs)]
+
+    def combined(self, problem: Problem) -> Node:
+        """What the named epilogue starts from, in terms of the sums."""
+        return scaled(problem, total())
 
     def obstacle(self, problem: Problem) -> str | None:
         """Why the arguments, each valid alone, make no sense together."""
@@ -73,12 +89,24 @@ class Operator(ABC):
         """
         return ()
 
+    def period_granule(self, problem: Problem, argument: str) -> int:
+        """Inputs can repeat along an independent argument only with a multiple of this period."""
+        return 1
+
+    def structured_inputs(self, problem: Problem, rng: np.random.Generator) -> Arrays:
+        """Test data for those inputs whose elements cannot be drawn one by one."""
+        return {}
+
     def weights(self, problem: Problem) -> tuple[str, ...]:
         """The names of the inputs that `freeze` holds constant."""
         return tuple(x.name for x in self.tensors(problem) if x.name == "B")
 
     def flops(self, problem: Problem) -> int:
         return 2 * math.prod(self.shapes(problem)[-1]) * self.terms(problem)
+
+    def traffic(self, problem: Problem) -> int:
+        """The least bytes that a kernel moves."""
+        return sum(tensor.bytes for tensor in self.tensors(problem))
 
     def spread(self, problem: Problem) -> float:
         """Of test inputs that give the outputs unit variance, where activations bend."""
@@ -95,9 +123,23 @@ class Operator(ABC):
 
     def tensors(self, problem: Problem) -> list[Tensor]:
         """The inputs, then the output."""
+        if rows := problem.rows:
+            most, more = (self.tensors(problem.at_rows(x)) for x in (rows[-1], rows.stop))
+            return [
+                dataclasses.replace(x, follows_rows=x.shape != y.shape)
+                for x, y in zip(most, more, strict=True)
+            ]
+        return [
+            *self.operands(problem),
+            *scale_tensors(problem),
+            *self._expanded(problem)[1],
+            self._output(problem),
+        ]
+
+    def operands(self, problem: Problem) -> list[Tensor]:
+        """The first of the inputs: all but fp8's scales and the epilogue's."""
         shapes, spread = self.shapes(problem)[:-1], self.spread(problem)
-        operands = (Tensor(name, x, problem.in_dtype, spread) for name, x in zip("AB", shapes, strict=False))
-        return [*operands, *self._expanded(problem)[1], self._output(problem)]
+        return [Tensor(name, x, problem.in_dtype, spread) for name, x in zip("AB", shapes, strict=False)]
 
     def epilogue(self, problem: Problem) -> Node:
         """An unrounded output element, in terms of its sum. Code, reference and cost all read this."""
@@ -109,10 +151,11 @@ class Operator(ABC):
 
         from ..elementwise.to_tvm import to_tvm
 
-        formula, epilogue = self.formula(problem, inputs), self.epilogue(problem)
+        formulas, epilogue = self.formulas(problem, inputs), self.epilogue(problem)
 
         def element(*index: Index) -> IRExpr:
-            return to_tvm(epilogue, inputs, index, [formula(*index)]).astype(problem.out_dtype.storage)
+            totals = [formula(*index) for formula in formulas]
+            return to_tvm(epilogue, inputs, index, totals).astype(problem.out_dtype.storage)
 
         return te.compute(self.shapes(problem)[-1], element, name="dense")
 
@@ -126,23 +169,18 @@ class Operator(ABC):
         return expected, tolerance
 
     def reference(self, problem: Problem, inputs: Arrays) -> Values:
-        values = np.ascontiguousarray(self.values(problem, inputs))
+        values, *others = map(np.ascontiguousarray, self.totals(problem, inputs))
         if (epilogue := self.epilogue(problem)) != total():
             from ..elementwise.to_numpy import apply_in_place  # which loads SciPy
 
-            apply_in_place(epilogue, values, inputs)
+            apply_in_place(epilogue, [values, *others], inputs)
         return values
 
     def _output(self, problem: Problem) -> Tensor:
         return Tensor("dense", self.shapes(problem)[-1], problem.out_dtype)
 
     def _expanded(self, problem: Problem) -> tuple[Node, list[Tensor]]:
-        value, scales = total(), []
-        if problem.in_dtype == FLOAT8:
-            scale_a, scale_b = (read(name, constant(0)) for name in SCALES)
-            value, scales = value * (scale_a * scale_b), [Tensor(name, (1,), FLOAT32, 0) for name in SCALES]
-        epilogue, tensors = expand(problem.epilogue, value, self._output(problem), self.channel_axis)
-        return epilogue, scales + tensors
+        return expand(problem.epilogue, self.combined(problem), self._output(problem), self.channel_axis)
 
 
 def _largest_gate(problem: Problem) -> int:

@@ -3,8 +3,8 @@
 import math
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,8 @@ Arguments: TypeAlias = tuple[Any, ...]  # whole numbers, or a Shape for one that
 Arrays: TypeAlias = Mapping[str, Array]  # by tensor name
 Shape: TypeAlias = tuple[int, ...]
 Values: TypeAlias = NDArray[np.float64]
+
+ROWS_PLACE = -3  # among the arguments of an operator that takes M at run time: K and N follow it
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,12 @@ class Problem:
     freeze: bool = False  # whether the weights are constant, so that they are packed only once
     groups: int = 1  # of a convolution's channels
     accumulate: DType = FLOAT32  # or FLOAT16. Integers are summed exactly, in int32.
+    least_rows: int = 0  # if M is given at run time, and `args` then has the most; 0 if it is fixed
+    weight_dtype: str = ""  # of quantised weights, which are converted to `in_dtype` as they are used
+    group_size: int = 0  # the k that one of their scales covers; 0 for all of it
+    zero_points: bool = False
+    scales: str = "tensor"  # what one scale of an fp8 operand covers
+    activation: str = "silu"  # of a dual product's gate
 
     def __post_init__(self) -> None:
         """A stride of (2, 2) and a stride of 2 are the same problem."""
@@ -46,6 +54,20 @@ class Problem:
         return self.accumulate == FLOAT16
 
     @property
+    def rows(self) -> range | None:
+        """The values that M may take, if it is given at run time."""
+        return range(self.least_rows, self.args[ROWS_PLACE] + 1) if self.least_rows else None
+
+    def with_rows(self, least: int, most: int) -> Self:
+        """The same problem, for any M from `least` to `most`."""
+        args = (*self.args[:ROWS_PLACE], most, *self.args[ROWS_PLACE + 1 :])
+        return replace(self, args=args, least_rows=least)
+
+    def at_rows(self, rows: int) -> Self:
+        """The same problem, for this M alone."""
+        return self.with_rows(0, rows)
+
+    @property
     def numbers(self) -> list[int]:
         """The arguments in one flat list."""
         return [number for x in self.args for number in (x if isinstance(x, tuple) else [x])]
@@ -53,7 +75,17 @@ class Problem:
     def __str__(self) -> str:
         types = dict.fromkeys([self.in_dtype.name, self.out_dtype.name])
         args = [list(x) if isinstance(x, tuple) else x for x in self.args]
+        if self.rows:
+            args[ROWS_PLACE] = [self.rows[0], self.rows[-1]]
         words = [self.op, str(args), "->".join(types)]
+        if self.weight_dtype:
+            words.append(f"weights={self.weight_dtype}" + (f"/{self.group_size}" if self.group_size else ""))
+        if self.zero_points:
+            words.append("zero_points")
+        if self.scales != Problem.scales:
+            words.append(f"scales={self.scales}")
+        if self.activation != Problem.activation:
+            words.append(self.activation)
         if self.sums_in_fp16:
             words.append("accumulate=fp16")
         if self.groups > 1:
@@ -80,6 +112,7 @@ class Tensor:
     shape: Shape
     dtype: DType
     spread: float = 1.0  # standard deviation of the test data
+    follows_rows: bool = False  # whether its first extent is a run-time M, of which `shape` has the most
 
     @property
     def bytes(self) -> int:

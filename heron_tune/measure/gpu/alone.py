@@ -4,6 +4,8 @@ import pickle
 import sys
 from pathlib import Path
 
+import numpy as np
+
 from heron_tune.schedules.kernel import Kernel
 from heron_tune.schedules.task import Task
 
@@ -11,13 +13,21 @@ from .driver import DeviceMemory, checked, cu, open_device
 from .launch import LoadedKernel
 
 
-def launch_alone(ordinal: int, task: Task, kernel: Kernel, calls: int = 1) -> None:
-    """Each tensor has an allocation of its own, so that a tool knows where it ends."""
+def launch_alone(ordinal: int, task: Task, kernel: Kernel, calls: int = 1, rows: int = 0) -> None:
+    """Each tensor has an allocation of its own, so that a tool knows where it ends.
+
+    A run-time M is `rows`, or else the most that it may be.
+    """
     open_device(ordinal)
+    if task.problem.rows:
+        rows = rows or task.problem.rows[-1]
+        task = Task(task.problem.at_rows(rows), task.hardware)
     tensors = {x.name: DeviceMemory(x.bytes, fill=0x30) for x in task.tensors}
+    for name, values in task.operator.structured_inputs(task.problem, np.random.default_rng(0)).items():
+        tensors[name].write(values)
     loaded = LoadedKernel(kernel)
     (addresses,) = loaded.prepared([{name: x.address for name, x in tensors.items()}], cu.CUstream(0))
-    for launch in loaded.bind(addresses) * calls:
+    for launch in loaded.bind(addresses, rows) * calls:
         launch(cu.CUstream(0))
     checked(cu.cuCtxSynchronize())
 

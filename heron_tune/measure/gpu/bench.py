@@ -136,10 +136,12 @@ class Bench:
     def _calls(self, replay_seconds: float) -> int:
         return min(_calls_in(replay_seconds, self._task, self._options), self._most_calls)
 
-    def graph(self, kernel: LoadedKernel, calls: int) -> Graph:
+    def graph(self, kernel: LoadedKernel, calls: int, rows: int = 0) -> Graph:
+        """A run-time M is `rows`, or else the most that it may be."""
+        rows = rows or (self._task.problem.rows or [0])[-1]
         # With a cold cache, a packed copy of frozen weights must have left L2 before a call reads it again.
         sets = kernel.prepared(self.tensors.addresses[:calls], self.stream, _sweep_bytes(self._task.hardware))
-        bound = [kernel.bind(addresses) for addresses in sets]
+        bound = [kernel.bind(addresses, rows) for addresses in sets]
 
         def enqueue() -> None:
             for index in range(calls):
@@ -148,11 +150,11 @@ class Bench:
 
         return Graph(self.stream, enqueue)
 
-    def fault(self, replay: Callable[[], None]) -> str | None:
+    def fault(self, replay: Callable[[], None], rows: int = 0) -> str | None:
         """Run `replay` on a poisoned output, and say what is wrong with the result."""
         self.tensors.poison_output(self.stream)
         replay()
-        return self.tensors.fault(self.stream)
+        return self.tensors.fault(self.stream, rows)
 
     def time(self, replays: Sequence[Callable[[], None]], calls: int, rounds: int) -> list[Timing]:
         return self._device.time(replays, calls, rounds, self._options.cold)
@@ -168,6 +170,9 @@ class Bench:
         once = self.graph(loaded, 1)
         if fault := self.fault(once):
             return _wrong(fault)
+        for rows in kernel.edges_of(self._task.problem.rows):
+            if fault := self.fault(self.graph(loaded, 1, rows), rows):
+                return _wrong(f"at M = {rows}, {fault}")
         (timing,) = self.time([once], 1, 3)
         if timing.seconds < ROUGHLY_TIMED * self._best + 20 * LAUNCH_SECONDS:
             calls = self._calls(TRIAL_REPLAY)

@@ -82,16 +82,20 @@ class LoadedKernel:
             checked(cu.cuStreamSynchronize(stream))
         return [{**x, prepare.packed: copy.address} for x, copy in zip(sets, itertools.cycle(copies))]
 
-    def bind(self, tensors: Mapping[str, int]) -> list[Call]:
-        """The launches of one call on the tensors at these addresses."""
+    def bind(self, tensors: Mapping[str, int], rows: int = 0) -> list[Call]:
+        """The launches of one call on the tensors at these addresses. `rows` is a run-time M."""
         addresses = {**tensors, **{name: memory.address for name, memory in self._workspaces.items()}}
-        return [self._call(launch, addresses) for launch in self._kernel.launches]
+        return [self._call(x.at(rows) if rows else x, addresses) for x in self._kernel.launches]
 
     def _call(self, launch: Launch, addresses: Mapping[str, int]) -> Call:
-        def pack(argument: str | TensorMap) -> Any:
+        def pack(argument: str | int | TensorMap) -> Any:
             if isinstance(argument, TensorMap):
                 return _encode(argument, addresses[argument.tensor])
-            return ctypes.c_uint64(addresses[argument])
+            return (
+                ctypes.c_int32(argument)
+                if isinstance(argument, int)
+                else ctypes.c_uint64(addresses[argument])
+            )
 
         return Call(self._functions[launch.function], launch, [pack(x) for x in launch.arguments])
 

@@ -98,26 +98,28 @@ class TensorSets:
             checked(cu.cuMemcpyDtoD(start, starts[0], size))
         checked(cu.cuCtxSynchronize())
 
-        self._compare = tool(
-            task.hardware, f"compare_{output.dtype.storage}", self.addresses[0][output.name],
-            self._expected.address, self._axes.address, math.prod(output.shape), GUARD,
-            float(data.absolute), float(data.relative), self._faults.address,
-        )  # fmt: skip
+        self._hardware, self._tolerance = task.hardware, (float(data.absolute), float(data.relative))
 
     def poison_output(self, stream: Any) -> None:
         """Fill the first set's output with NaN, so that an earlier result cannot pass for a new one."""
         address = self.addresses[0][self._output.name]
         checked(cu.cuMemsetD8Async(address, POISON, self._output.bytes, stream))
 
-    def fault(self, stream: Any) -> str | None:
-        """What is wrong with the first set's output, if anything."""
+    def fault(self, stream: Any, rows: int = 0) -> str | None:
+        """What is wrong with the first set's output, if anything. It may end after a run-time M's `rows`."""
+        output = self._output
+        count = (rows or output.shape[0]) * math.prod(output.shape[1:])
+        compare = tool(
+            self._hardware, f"compare_{output.dtype.storage}", self.addresses[0][output.name],
+            self._expected.address, self._axes.address, count, GUARD, *self._tolerance, self._faults.address,
+        )  # fmt: skip
         checked(cu.cuMemsetD8Async(self._faults.address, 0, self._faults.size, stream))
-        self._compare(stream)
+        compare(stream)
         checked(cu.cuStreamSynchronize(stream))
         wrong, stray = self._faults.read(np.uint64)
         faults = []
         if wrong:
-            faults.append(f"{wrong} of {math.prod(self._output.shape)} outputs are wrong")
+            faults.append(f"{wrong} of {count} outputs are wrong")
         if stray:
             faults.append(f"{stray} bytes outside the output changed")
         return "; ".join(faults) or None

@@ -20,7 +20,9 @@ FORMAT = 1
 CPU_FORMAT = 2  # its device is a CPU. Lines of GPUs stay in format 1, which every release reads.
 FREEZE_FORMAT = 3  # its weights are frozen, so its time leaves their packing out
 CONVOLUTION_FORMAT = 4  # its task has groups, or an argument that differs by axis
-ACCUMULATE_FORMAT = NEWEST_FORMAT = 5  # its kernel sums in fp16
+ACCUMULATE_FORMAT = 5  # its kernel sums in fp16
+LANGUAGE_MODEL_FORMAT = NEWEST_FORMAT = 6  # a range of M, quantised weights, finer scales or a new product
+_SINCE_FORMAT_6 = ("least_rows", "weight_dtype", "group_size", "zero_points", "scales", "activation")
 _UNSET = (
     ("platform", "tensorcore"),
     ("weight_format", ""),
@@ -28,6 +30,7 @@ _UNSET = (
     ("freeze", False),
     ("groups", 1),
     ("accumulate", FLOAT32),
+    *((key, getattr(Problem, key)) for key in _SINCE_FORMAT_6),
 )
 
 
@@ -124,6 +127,11 @@ class Record:
 
 def _format_of(task: Task) -> int:
     """The oldest that can hold it."""
+    if (
+        task.problem.op in ("dual_gemm", "grouped_gemm")
+        or problem_fields(task.problem).keys() & _SINCE_FORMAT_6
+    ):
+        return LANGUAGE_MODEL_FORMAT
     if task.problem.sums_in_fp16:
         return ACCUMULATE_FORMAT
     if task.problem.groups > 1 or any(isinstance(x, tuple) for x in task.problem.args):

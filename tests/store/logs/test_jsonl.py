@@ -101,8 +101,8 @@ def test_damaged_lines_are_counted_in_one_warning(path, caplog):
 
 
 def test_a_newer_format_asks_for_an_upgrade(path):
-    path.write_text('{"format": 6}\n')
-    with pytest.raises(InputError, match=r"format version 6.*upgrade"):
+    path.write_text('{"format": 7}\n')
+    with pytest.raises(InputError, match=r"format version 7.*upgrade"):
         read_log(path)
 
 
