@@ -13,8 +13,21 @@ import torch
 from .backend import compile_graph, report
 from .ops import conv2d, linear, matmul
 from .optimizing import optimize, workload
+from .quantized import QuantizedLinear
+from .swapping import load_quantized, quantize, quantized_workload
 
-__all__ = ["conv2d", "linear", "matmul", "optimize", "report", "workload"]
+__all__ = [
+    "QuantizedLinear",
+    "conv2d",
+    "linear",
+    "load_quantized",
+    "matmul",
+    "optimize",
+    "quantize",
+    "quantized_workload",
+    "report",
+    "workload",
+]
 
 # Once the package is installed, PyTorch finds the backend by its entry point, and refuses it a second time.
 if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="heron_tune"):

@@ -9,8 +9,13 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from heron_tune.export.manifest import ALIGNMENT
+from heron_tune.quantization.packed import layout_of
+from heron_tune.quantization.pytorch import dequantize
 from heron_tune.schedules.dtypes import BFLOAT16, FLOAT16, FLOAT32, TFLOAT32
+from heron_tune.schedules.errors import InputError
 from heron_tune.schedules.ops.problem import Problem
+from heron_tune.schedules.ops.quantization import PackedLayout
 
 from .kernels import Kernel
 
@@ -21,6 +26,7 @@ ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
     "gelu": functional.gelu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
 }
+_HALF_TYPES = {torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,74 @@ class Linear:
         rest += [x.contiguous() for x in _given([self.gate, self.residual])]
         output = x.new_empty((*x.shape[:-1], len(weight)))
         kernel([x, weight, *rest], output)
+        return output
+
+
+@dataclass(frozen=True)
+class PackedLinear:
+    """input @ weight.T + bias, where the weight is quantised and packed."""
+
+    input: Any
+    words: Any
+    scales: Any
+    bias: Any
+    n: int
+    weight_dtype: str
+    group_size: int
+    zero_points: bool
+
+    def checked_layout(self) -> PackedLayout:
+        """Raises InputError unless the tensors are those that a kernel for these arguments would read."""
+        x = self.input
+        if not x.dim() or x.dtype not in _HALF_TYPES:
+            raise InputError(f"the input must be [..., K] in float16 or bfloat16, and is {_described(x)}")
+        layout = layout_of(self.weight_dtype, self.group_size, self.zero_points, int(x.shape[-1]), self.n)
+        wanted = zip(
+            ("words", "scales", "bias"),
+            (torch.int32, x.dtype, x.dtype),
+            (*layout.shapes, (self.n,)),
+            strict=True,
+        )
+        for name, dtype, shape in wanted:
+            if (found := getattr(self, name)) is not None and (found.dtype, found.shape, found.device) != (
+                dtype,
+                shape,
+                x.device,
+            ):
+                raise InputError(
+                    f"for an input in {x.dtype} with K = {layout.k}, a quantised layer's {name} must be "
+                    f"{dtype} {list(shape)} on {x.device}, not {_described(found)}"
+                )
+        return layout
+
+    def weight(self) -> Any:
+        return dequantize(self.checked_layout(), self.words, self.scales)
+
+    def new_output(self) -> Any:
+        return self.input.new_empty((*self.input.shape[:-1], self.n))
+
+    def by_pytorch(self) -> Any:
+        return functional.linear(self.input, self.weight(), self.bias).contiguous()
+
+    def problem(self) -> Problem | None:
+        layout, dtype = self.checked_layout(), _HALF_TYPES[self.input.dtype]
+        if not (rows := self.input.numel() // layout.k):
+            return None
+        return Problem(
+            "gemm",
+            (rows, layout.k, layout.n),
+            dtype,
+            dtype,
+            epilogue=() if self.bias is None else ("bias",),
+            weight_dtype=layout.weight_dtype,
+            group_size=layout.group_size,
+            zero_points=layout.zero_points,
+        )
+
+    def by_kernel(self, kernel: Kernel) -> Any:
+        """A misaligned tensor is copied, which costs far less than dequantising the weight would."""
+        inputs = (x.contiguous() for x in _given([self.input, self.words, self.scales, self.bias]))
+        kernel([x.clone() if x.data_ptr() % ALIGNMENT else x for x in inputs], output := self.new_output())
         return output
 
 
@@ -147,7 +221,7 @@ class Conv2d:
         return torch.channels_last if self._is_channels_last else torch.contiguous_format
 
 
-Call = Linear | Matmul | Conv2d
+Call = Linear | PackedLinear | Matmul | Conv2d
 
 
 def tensors_of(call: Call) -> dict[str, Any]:
@@ -156,6 +230,10 @@ def tensors_of(call: Call) -> dict[str, Any]:
 
 def _given(tensors: Sequence[Any]) -> list[Any]:
     return [x for x in tensors if x is not None]
+
+
+def _described(x: Any) -> str:
+    return f"{x.dtype} {list(x.shape)} on {x.device}"
 
 
 def _problem(call: Call, op: str, args: Sequence[int], **options: Any) -> Problem | None:

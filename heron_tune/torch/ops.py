@@ -1,5 +1,6 @@
 """The custom operators. Each runs the library's kernel for its shapes, or else PyTorch's."""
 
+import functools
 import logging
 import math
 import time
@@ -12,7 +13,7 @@ from heron_tune.export.manifest import ALIGNMENT
 from heron_tune.schedules.errors import HeronTuneError
 
 from . import kernels
-from .calls import Call, Conv2d, Linear, Matmul, tensors_of
+from .calls import Call, Conv2d, Linear, Matmul, PackedLinear, tensors_of
 
 logger = logging.getLogger("heron_tune")
 
@@ -20,6 +21,7 @@ LOOK_AGAIN = 2.0  # seconds for which the library is taken still to lack a probl
 MOST_KNOWN = 4096
 # For each form of call: its kernel if it has one, and when to look in the library again
 _known: dict[Hashable, tuple[kernels.Kernel | None, float]] = {}
+_told_to_tune: list[object] = []
 
 _LIBRARY = torch.library.Library("heron_tune", "DEF")
 
@@ -86,6 +88,27 @@ def _run(kind: Callable[..., Call], *args: Any) -> Any:
     return call.by_pytorch()
 
 
+def _run_packed(*args: Any) -> Any:
+    call = PackedLinear(*args)
+    if kernel := _kernel_for(PackedLinear, args):
+        return call.by_kernel(kernel)
+    if not _told_to_tune and (problem := call.problem()):
+        _told_to_tune.append(problem)
+        reason = "the library has no kernel for it" if call.input.is_cuda else "its kernels need a GPU"
+        logger.warning(
+            "PyTorch dequantises the weights of %s on every call, which is slow, as %s. To tune all of a "
+            "model's quantised layers, run heron_tune.tune(heron_tune.torch.quantized_workload(model)) on "
+            "the GPU, or compile it with backend='heron_tune'. This is said only once.",
+            *(problem, reason),
+        )
+    return call.by_pytorch()
+
+
+def _fake_packed(*args: Any) -> Any:
+    (call := PackedLinear(*args)).checked_layout()
+    return call.new_output()
+
+
 def _kernel_for(kind: Callable[..., Call], args: Sequence[Any]) -> kernels.Kernel | None:
     key = kind, *map(_form_of, args)
     if args[0].dtype == torch.float32:
@@ -129,6 +152,13 @@ def _linear_gradients(x: Linear, wanted: Sequence[bool], gradient: Any) -> list[
     ]
 
 
+def _packed_gradients(x: PackedLinear, wanted: Sequence[bool], gradient: Any) -> list[Any]:
+    if wanted[2]:
+        raise NotImplementedError("heron_tune::quantized_linear has no gradient for its scales")
+    bias = gradient.sum_to_size(x.bias.shape) if x.bias is not None and wanted[3] else None
+    return [gradient @ x.weight() if wanted[0] else None, None, None, bias]
+
+
 def _matmul_gradients(x: Matmul, wanted: Sequence[bool], gradient: Any) -> list[Any]:
     a, flat = (y.flatten(0, -2) if x.b.dim() == 2 else y for y in (x.a, gradient))
     return [
@@ -150,6 +180,21 @@ def _register(
 ) -> None:
     """With the last parameter, which the first release's `optimize` set, PyTorch's kernel runs."""
 
+    def call_of(*args: Any) -> Call:
+        return kind(*args[:-1])
+
+    run, fake = functools.partial(_run, kind), lambda *args: call_of(*args).by_pytorch()
+    _define(name, f"{parameters}, bool only_proven", call_of, run, fake, gradients)
+
+
+def _define(
+    name: str,
+    parameters: str,
+    call_of: Callable[..., Call],
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    gradients: Callable[..., list[Any]],
+) -> None:
     class Differentiable(torch.autograd.Function):  # type: ignore[misc]
         @staticmethod
         def forward(ctx: Any, *args: Any) -> Any:
@@ -160,7 +205,7 @@ def _register(
         @staticmethod
         def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
             args = [other if x is None else x for x, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
-            found = gradients(kind(*args[:-1]), ctx.needs_input_grad, gradient)
+            found = gradients(call_of(*args), ctx.needs_input_grad, gradient)
             return *found, *[None] * (len(args) - len(found))
 
     def undifferentiated(*args: Any) -> Any:
@@ -170,16 +215,14 @@ def _register(
     def differentiated(*args: Any) -> Any:
         """`torch.library.register_autograd` would drop a tangent without a word."""
         if _is_transformed():
-            return kind(*args[:-1]).by_pytorch()
+            return call_of(*args).by_pytorch()
         records = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in args)
         return Differentiable.apply(*args) if records else undifferentiated(*args)
 
-    _LIBRARY.define(f"{name}({parameters}, bool only_proven) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
-    _LIBRARY.impl(name, lambda *args: _run(kind, *args), "CompositeExplicitAutograd")
+    _LIBRARY.define(f"{name}({parameters}) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, differentiated, "Autograd")
-    torch.library.register_fake(
-        f"heron_tune::{name}", lambda *args: kind(*args[:-1]).by_pytorch(), lib=_LIBRARY
-    )
+    torch.library.register_fake(f"heron_tune::{name}", fake, lib=_LIBRARY)
 
 
 _INPUTS = "Tensor input, Tensor weight, Tensor? bias"
@@ -187,4 +230,13 @@ _register("linear", Linear, f"{_INPUTS}, str activation, Tensor? gate, Tensor? r
 _register("matmul", Matmul, "Tensor input, Tensor other", _matmul_gradients)
 _register(
     "conv2d", Conv2d, f"{_INPUTS}, int[] stride, int[] padding, int[] dilation, int groups", _conv2d_gradients
+)
+_define(
+    "quantized_linear",
+    "Tensor x, Tensor words, Tensor scales, Tensor? bias, int n, str weight_dtype, int group_size, "
+    "bool zero_points",
+    PackedLinear,
+    _run_packed,
+    _fake_packed,
+    _packed_gradients,
 )

@@ -90,6 +90,12 @@ class PackedLayout:
         groups = self.k // (self.stored_group or self.k)
         return (strips, blocks, BLOCK_WORDS), (strips, groups, STRIP * (1 + self.zero_points))
 
+    @property
+    def fields(self) -> tuple[Shape, Shape]:
+        """The shape of the codes as they lie in the words, and the permutation that makes that [N, K]."""
+        stored, order = (self.shapes[0][0], *self._as_stored), _TO_PACKED[self.bits]
+        return tuple(stored[axis] for axis in order), tuple(map(order.index, range(len(order))))
+
     def tensors(self, name: str, dtype: DType) -> list[Tensor]:
         words, scales = self.shapes
         return [Tensor(name, words, INT32), Tensor(scales_name(name), scales, dtype)]

@@ -22,7 +22,8 @@ def as_a_kernel_sees(tensor, wanted):
     stored = tensor.untyped_storage().nbytes() // tensor.element_size() - tensor.storage_offset()
     memory = torch.full([math.prod(wanted.shape)], math.nan, dtype=torch.float64)
     memory[:stored] = tensor.detach().as_strided([min(stored, len(memory))], [1])
-    return memory.view(wanted.shape).numpy()
+    values = memory.view(wanted.shape).numpy()
+    return values.astype(wanted.dtype.numpy) if wanted.dtype.is_integer else values
 
 
 def reference_kernel(problem, ran):
