@@ -27,6 +27,12 @@ def _triton(problem: Problem) -> pytorch.Peer:
     return lambda t: compiled({name: tensor for name, tensor in t.items() if name != "dense"})
 
 
+def fastest_of_cublaslt(task: Task, bench: Bench, seconds_each: float = 0.03) -> Callable[[], None]:
+    listed = cublaslt.replays(task, bench)
+    trials = [timing.seconds for timing in bench.race(listed, seconds_each * len(listed))]
+    return listed[trials.index(min(trials))]
+
+
 def race(
     task: Task, kernel: Kernel, data: TestData, cold: bool, with_triton: bool
 ) -> dict[str, dict[str, float]]:
@@ -42,12 +48,9 @@ def race(
     }
     if cublaslt.computes(task.problem):
         try:
-            listed = cublaslt.replays(task, bench)
+            replays["cublaslt"] = fastest_of_cublaslt(task, bench)
         except JobError as reason:
             print(f"racing {task.problem} without cuBLASLt: {reason}", flush=True)
-        else:
-            trials = [timing.seconds for timing in bench.race(listed, 0.03 * len(listed))]
-            replays["cublaslt"] = listed[trials.index(min(trials))]
     if with_triton:
         replays["triton"] = pytorch.Replay(task, bench, _triton(task.problem))
     timings = bench.race(list(replays.values()), SECONDS_EACH * len(replays))
