@@ -10,7 +10,22 @@ from heron_tune.trial import Source
 
 
 @dataclass(frozen=True, kw_only=True)
+class TableRow:
+    """One of the kernels that cover a range of M. Its figures are those at the most M that it serves."""
+
+    rows: tuple[int, int]  # the least and the most
+    family: str
+    knobs: dict[str, int]
+    latency_ms: float | None  # None unless measured
+    estimate_ms: float
+    tflops: float
+    roofline_share: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Result:
+    """If M is a range, `table` has its kernels, and the other fields describe the last, at the most M."""
+
     name: str
     op: str
     args: tuple[int, ...]
@@ -29,6 +44,7 @@ class Result:
     vendor_note: str | None = None  # what its time covers, or why it has none; None if it was not invited
     family: str
     knobs: dict[str, int]
+    table: list[TableRow] = field(default_factory=list)
     changes: list[str] = field(
         default_factory=list
     )  # that pins, requirements or a Heron schedule's repair made
@@ -44,7 +60,10 @@ class Result:
     seconds: dict[str, float] = field(default_factory=dict)  # where the time went
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"args": list(self.args), "records": str(self.records)}
+        fields = dataclasses.asdict(self)
+        if table := fields.pop("table"):
+            fields["table"] = [row | {"rows": list(row["rows"])} for row in table]
+        return fields | {"args": list(self.args), "records": str(self.records)}
 
 
 @dataclass(frozen=True)

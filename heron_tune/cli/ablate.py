@@ -20,13 +20,13 @@ from heron_tune.config import Case, Settings, load_workload, settings_and_cases,
 from heron_tune.schedules.errors import InputError
 from heron_tune.schedules.hardware import Hardware
 from heron_tune.schedules.task import Task
-from heron_tune.store.history import LoggedCase
+from heron_tune.store.from_heron import HeronCase
 from heron_tune.store.logs.paths import LOG_NAME, output_folder_of
 from heron_tune.store.lookup import cases_in, stand_in_for
 from heron_tune.support.text import duration, printable
 from heron_tune.tuning.target import open_runner
 
-from .arguments import overrides
+from .arguments import chosen_rows, overrides
 from .console import ProgressBar, new_console, new_table
 
 
@@ -35,8 +35,11 @@ def run(arguments: argparse.Namespace) -> int:
         samples = values.whole(arguments.samples)
     stage = None if arguments.stage.lower() == "all" else arguments.stage
     log = arguments.baseline
-    request = Request(stage, samples, log, arguments.release)
+    request = Request(stage, samples, log, arguments.release, chosen_rows(arguments))
     settings, cases, stand_in = _what_to_ablate(arguments.config, log, overrides(arguments))
+
+    if request.rows and not any(x.problem.rows for x in cases):
+        raise InputError("--rows is for a case whose M is a range")
 
     console, reports = new_console(arguments.json), []
     with contextlib.closing(open_runner(settings, stand_in)) as runner:
@@ -47,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
         for case in cases:
             with ProgressBar(arguments.verbose) as bar:
                 ablation = ablate(case, request, settings, runner, bar)
-            files = save_ablation(ablation, ablation_folder(settings, case), stage)
+            files = save_ablation(ablation, ablation_folder(settings, case), stage, bool(case.problem.rows))
             _print(console, ablation)
             console.print(printable(f"Wrote {files['json']}, .csv and .png") + "\n", soft_wrap=True)
             reports.append(ablation.to_json() | {"files": {kind: str(x) for kind, x in files.items()}})
@@ -71,7 +74,7 @@ def _what_to_ablate(
 
     settings, _ = settings_and_cases(None, flags)
     logged = settings.selected(cases_in(log, settings.family, None))
-    if "out_name" not in flags and isinstance(logged[0], LoggedCase) and logged[0].log.name == LOG_NAME:
+    if "out_name" not in flags and not isinstance(logged[0], HeronCase) and logged[0].log.name == LOG_NAME:
         settings = replace(settings, out_name=str(output_folder_of(logged[0].log)))
     return settings, [Case(x.name, x.problem) for x in logged], stand_in_for(logged)
 

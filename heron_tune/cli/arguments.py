@@ -143,6 +143,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         "-c", "--config", metavar="FILE", help="only these cases; with no log, their best estimated points"
     )
     explain.add_argument("--record", metavar="N", help="a case's Nth record, from 1, in place of its best")
+    explain.add_argument("--rows", metavar="M", help="of a range of M, only the kernel that serves this one")
     explain.add_argument("--source", action="store_true", help="add the CUDA source, or a CPU's assembly")
     explain.add_argument("--profile", action="store_true", help="add Nsight Compute's key counters")
 
@@ -151,6 +152,9 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     ablate.add_argument("--stage", default="all", metavar="NAME", help="one stage, or all (default)")
     ablate.add_argument("--samples", default="200", metavar="N", help="settings of each stage (default 200)")
     ablate.add_argument("--baseline", type=path, metavar="LOG", help="start from this log's best schedule")
+    ablate.add_argument(
+        "--rows", metavar="M", help="of a range of M, the kernel for this one (default: the most)"
+    )
     ablate.add_argument(
         "--release", action="store_true", help="also move the other stages' knobs that rule a value out"
     )
@@ -219,6 +223,13 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         "--speed", action="store_true", help="time XGBoost, the sampler and builds on this host"
     )
     return parser.parse_args(argv)
+
+
+def chosen_rows(arguments: argparse.Namespace) -> int | None:
+    from heron_tune.config import values  # only now, so that --help loads nothing
+
+    with values.located("--rows"):
+        return None if arguments.rows is None else values.whole(arguments.rows)
 
 
 def overrides(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -93,7 +93,8 @@ class ProgressBar(Observer):
         self._ended += 1
         self._label = label = " (estimate)" if record.source == "estimated" else ""
         if not self.network:
-            self._show(trials, f"best {duration(best)}{label}" if best else "no kernel yet")
+            waiting = "opening" if record.problem.rows else "no kernel yet"
+            self._show(trials, f"best {duration(best)}{label}" if best else waiting)
         if self._verbose:
             candidate, failure = record.candidate, record.failure
             outcome = (

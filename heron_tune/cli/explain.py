@@ -5,7 +5,7 @@ import functools
 import json
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,10 +26,12 @@ from heron_tune.search.portfolio import Portfolio
 from heron_tune.store.from_heron import Translation
 from heron_tune.store.history import LoggedCase, candidate_for, changes, with_pins
 from heron_tune.store.lookup import cases_in
+from heron_tune.store.ranges import LoggedRange, part_of
 from heron_tune.trial import Candidate
+from heron_tune.tuning.ranges import pieces_of
 from heron_tune.tuning.target import target_hardware
 
-from .arguments import overrides
+from .arguments import chosen_rows, overrides
 
 logger = logging.getLogger("heron_tune")
 
@@ -48,8 +50,12 @@ class _Subject:
 
 def run(arguments: argparse.Namespace) -> int:
     settings, cases = settings_and_cases(arguments.config, overrides(arguments))
-    reports = []
-    for subject in list(_subjects(arguments, settings, cases)):
+    reports, subjects = [], list(_subjects(arguments, settings, cases))
+    if rows := chosen_rows(arguments):
+        subjects = [x for x in subjects if rows in (x.candidate.task.problem.rows or ())]
+        if not subjects:
+            raise InputError(f"--rows: no case has a range of M with {rows} in it")
+    for subject in subjects:
         task = subject.candidate.task
         if arguments.profile:
             _require_profiler(task, settings)
@@ -84,7 +90,9 @@ def _subjects(
     if arguments.log is not None:
         found = cases_in(arguments.log, settings.family, cases)
         for logged in settings.selected(found) if cases is None else found:
-            if isinstance(logged, LoggedCase):
+            if isinstance(logged, LoggedRange):
+                yield from _from_range(logged, arguments.record, settings)
+            elif isinstance(logged, LoggedCase):
                 yield _from_log(logged, arguments.record, settings)
             elif arguments.record is not None:
                 raise InputError(f"--record is for our own logs, and {logged.log} is Heron's")
@@ -97,8 +105,24 @@ def _subjects(
     else:
         for case in cases:
             with values.located(f"case {case.name!r:.80}"):
-                best = _best_estimated(Task(case.problem, hardware()), settings)
-            yield _Subject(case.name, best, settings.cache)
+                parts = [case]
+                if case.problem.rows:
+                    pieces = pieces_of(Task(case.problem, hardware()), settings)
+                    parts = [part_of(case.name, x.problem) for x in pieces]
+                best = [_best_estimated(Task(x.problem, hardware()), settings) for x in parts]
+            yield from (_Subject(x.name, y, settings.cache) for x, y in zip(parts, best, strict=True))
+
+
+def _from_range(case: LoggedRange, number: str | None, settings: Settings) -> list[_Subject]:
+    """Each kernel of its table, or else one trial of one of its pieces."""
+    if number is None:
+        task = Task(case.problem, preset(settings.gpu)) if settings.gpu else case.task
+        return [_from_log(x, None, settings) for x in case.table(task, case.comparable(task, settings.cache))]
+    records = case.together.records
+    with values.located("--record"):
+        problem = records[values.whole(number, most=len(records)) - 1].problem
+    piece = part_of(case.name, problem)
+    return [_from_log(replace(case.together, name=piece.name, problem=problem), number, settings)]
 
 
 def _from_log(case: LoggedCase, number: str | None, settings: Settings) -> _Subject:

@@ -56,6 +56,7 @@ def _described(record: Record) -> dict[str, Any]:
     return {
         "op": task.problem.op,
         "args": list(task.problem.args),
+        **({"rows": [rows[0], rows[-1]]} if (rows := task.problem.rows) else {}),
         "problem": str(task.problem),
         "device": task.hardware.name,
         "cache": record.cache,

@@ -15,8 +15,10 @@ from heron_tune.measure.check import build_and_check
 from heron_tune.schedules.plan import Plan
 from heron_tune.schedules.space import Sampler
 from heron_tune.schedules.task import Task
+from heron_tune.store.ranges import bounds
 from heron_tune.support.text import printable
 from heron_tune.trial import Candidate
+from heron_tune.tuning.ranges import pieces_of
 from heron_tune.tuning.target import target_hardware
 
 from .arguments import overrides
@@ -81,6 +83,8 @@ def _describe(
         "families": families,
         "samples": [{"family": x.family, "knobs": x.config} for x in candidates],
     }
+    if case.problem.rows:
+        report["pieces"] = [bounds(x.problem) for x in pieces_of(plans[0].task, settings)]
     return report, candidates
 
 
@@ -93,6 +97,9 @@ def _print(report: dict[str, Any], plans: Sequence[Plan], candidates: Sequence[C
         print(printable(f"== {report['name']}: {plan.task.problem} on the {report['device']}"))
         print(f"   {plan.family} family: {knobs} knobs, {constraints} constraints; valid points: {size}")
         print(f"\n{plan.space}\n")
+    if pieces := report.get("pieces"):
+        listed = ", ".join(f"{least} to {most}" for least, most in pieces)
+        print(f"That is for one kernel over the whole range. `tune` searches the pieces {listed}.\n")
     for candidate in candidates:
         print(candidate.family, json.dumps(candidate.config))
 

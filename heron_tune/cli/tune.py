@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 from heron_tune.config import load_workload, settings_and_cases
-from heron_tune.result import Result, Total
+from heron_tune.result import Result, TableRow, Total
 from heron_tune.support.text import duration, printable, rate
 from heron_tune.trial import PROVENANCE
 
@@ -80,6 +80,9 @@ def print_summary(
     if raced and not wide:
         console.print(_vendor_table(results))
     for result in results:
+        if result.table:
+            console.print(_kernels_table(result, measured))
+    for result in results:
         for line in _details(result):
             console.print(printable(line), soft_wrap=True)
     console.print()
@@ -117,6 +120,20 @@ def _table(results: Sequence[Result], measured: bool, weighted: bool, vendor: bo
     return table
 
 
+def _kernels_table(result: Result, measured: bool) -> Table:
+    mark = "" if measured else "Est. "
+    title = printable(f"{result.name}: its kernels, each at its most M")
+    speeds = "Latency" if measured else "Est. latency", f"{mark}TFLOP/s", f"{mark}Roofline"
+    table = new_table(["M", "Family", "Tile"], speeds, title)
+    for x in result.table:
+        tile = " x ".join(
+            str(size) for knob, size in x.knobs.items() if knob.endswith((".tile_i", ".tile_j"))
+        )
+        figures = duration(_seconds(x)), rate(x.tflops), f"{x.roofline_share:.0%}"
+        table.add_row("{} to {}".format(*x.rows), x.family, tile, *figures)
+    return table
+
+
 def _vendor_table(results: Sequence[Result]) -> Table:
     table = new_table(["Case"], ["Latency", *_VENDOR_HEADINGS])
     for x in results:
@@ -144,7 +161,7 @@ def _vendor_lines(results: Sequence[Result]) -> list[str]:
     return lines
 
 
-def _seconds(timed: Result | Total) -> float:
+def _seconds(timed: Result | TableRow | Total) -> float:
     return (timed.latency_ms or timed.estimate_ms) / 1e3
 
 

@@ -31,8 +31,12 @@ def distances(task: Task, others: Sequence[Task]) -> NDArray[np.float64]:
 
 
 def _coordinates(tasks: Sequence[Task]) -> tuple[NDArray[np.float64], NDArray[np.str_]]:
-    kinds = np.array([(_operator_kind(x), x.problem.in_dtype.name, x.problem.layout) for x in tasks])
+    kinds = np.array([(_operator_kind(x), _types(x), x.problem.layout) for x in tasks])
     return np.log2([_sizes(task) for task in tasks]), kinds
+
+
+def _types(task: Task) -> str:
+    return f"{task.problem.in_dtype.name} {task.problem.weight_dtype} {task.problem.scales}"
 
 
 def _distances_from(place: int, sizes: NDArray[np.float64], kinds: NDArray[np.str_]) -> NDArray[np.float64]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from heron_tune.config import Case
 from heron_tune.schedules.errors import InputError
 from heron_tune.schedules.families import plan_for
 from heron_tune.schedules.ops.problem import Problem
@@ -102,6 +103,7 @@ class LoggedCase:
     problem: Problem
     logs: Mapping[Path, Sequence[Record]]
     superseded_by: Problem | None = None  # the problem that the name has meant since
+    piece_of: Case | None = None  # the case whose range of M this is a piece of
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
@@ -117,7 +119,7 @@ class LoggedCase:
                 logs[log] = new
             seen.update(keys)
         superseded_by = parts[0].superseded_by if all(x.superseded_by for x in parts) else None
-        return cls(parts[0].name, parts[0].problem, logs, superseded_by)
+        return dataclasses.replace(parts[0], logs=logs, superseded_by=superseded_by)
 
     def where(self, keep: Callable[[Record], bool]) -> Self:
         logs = {log: kept for log, records in self.logs.items() if (kept := list(filter(keep, records)))}
@@ -206,7 +208,7 @@ class LoggedCase:
             "device": record.hardware.name,
             "source": record.source,
         }
-        return next((x for x in self._results if expected.items() <= x.items()), {})
+        return next((x for x in self._results if expected.items() <= x.items() and not x.get("table")), {})
 
     @functools.cached_property
     def _results(self) -> list[dict[str, Any]]:

@@ -7,6 +7,7 @@ replace files whole, so readers need no lock.
 import contextlib
 import fcntl
 import hashlib
+import itertools
 import json
 import logging
 import math
@@ -67,6 +68,31 @@ class Library:
                 return record
         return None
 
+    def ranges(self, task: Task, cache: str = "warm") -> list[Record]:
+        """The kernels that take M at run time and are otherwise for `task`, whatever its own M is.
+
+        Of those that cover an M, the first is the one to use. Each was timed at the top of its range and
+        is no slower below it, so they are in the order of their times, those of that `cache` mode first.
+        """
+        one_row = Task(task.problem.at_rows(1), task.hardware)
+        paths = (x for mode in CACHE_MODES for x in self.folder.glob(_entry_name(one_row, mode, "-*")))
+        found = [
+            x
+            for x in filter(None, map(_read_or_warn, sorted(paths)))
+            if x.problem.rows
+            and (x.problem.at_rows(1), x.hardware.model) == (one_row.problem, task.hardware.model)
+        ]
+        return sorted(found, key=lambda x: (x.cache != cache, x.seconds))
+
+    def table(self, task: Task, cache: str = "warm") -> list[Record]:
+        """The kernels that together serve every M of `task`, from the least M up. Empty if one is lacking."""
+        if not (rows := task.problem.rows):
+            return list(filter(None, [self.best(task, cache)]))
+        known = [(x.problem.rows or range(0), x) for x in self.ranges(task, cache)]
+        changes = {rows[0], *(x for own, _ in known for x in (own[0], own[-1] + 1) if x in rows)}
+        chosen = [next((x for own, x in known if m in own), None) for m in sorted(changes)]
+        return [x for x, _ in itertools.groupby(chosen) if x] if all(chosen) else []
+
     def records(self) -> list[Record]:
         """Entries that cannot be read stay where they are, and are skipped with a warning."""
         records = filter(None, map(_read_or_warn, _entries(self.folder)))
@@ -94,7 +120,8 @@ class Library:
                 self.folder.mkdir(parents=True, exist_ok=True)
                 claims = stack.enter_context((self.folder / ".claims").open("ab"))
                 _lock_problems(claims, tasks)
-            yield [task for task in tasks if not (known := self.best(task)) or known.time < oldest]
+            tables = {task: self.table(task) for task in tasks}
+            yield [x for x in tasks if not tables[x] or max(known.time for known in tables[x]) < oldest]
 
     def merge(self, *sources: str | os.PathLike[str]) -> Merged:
         """Add the entries of other libraries. A source is a library, a cache folder or one entry."""
@@ -189,9 +216,18 @@ class DamagedEntryError(InputError):
 
 
 def entry_name(task: Task, cache: str) -> str:
-    """The name is the same on every machine with this model of device, whatever its clocks are."""
+    """The name is the same on every machine with this model of device, whatever its clocks are.
+
+    The names of a problem's ranges differ only in their ends, so that one pattern finds them all.
+    """
+    if rows := task.problem.rows:
+        return _entry_name(Task(task.problem.at_rows(1), task.hardware), cache, f"-{rows[0]}-{rows[-1]}")
+    return _entry_name(task, cache)
+
+
+def _entry_name(task: Task, cache: str, suffix: str = "") -> str:
     key = json.dumps([problem_fields(task.problem), task.hardware.model, cache], sort_keys=True)
-    return PATTERN.replace("*", hashlib.sha256(key.encode()).hexdigest()[:24])
+    return PATTERN.replace("*", hashlib.sha256(key.encode()).hexdigest()[:24] + suffix)
 
 
 def entry_text(record: Record) -> str:

@@ -24,14 +24,18 @@ from .history import LoggedCase, with_pins
 from .logs import Record, case_path, find_logs, folder_name, is_herons, read_log
 from .logs.declaration import read_declaration
 from .logs.paths import BESIDE_HERON, BEST_NAME, LOG_NAME, output_folder_of
+from .ranges import LoggedRange, bounds, is_part_of, part_of
 
 logger = logging.getLogger("heron_tune")
 
-SourceCase: TypeAlias = LoggedCase | HeronCase
+SourceCase: TypeAlias = LoggedCase | LoggedRange | HeronCase
 
 
 def logged_cases(path: Path, family: str = "auto", cases: Sequence[Case] | None = None) -> list[LoggedCase]:
-    """Find the given `cases` in our logs. With none given, find every name with its latest shape."""
+    """Find the given `cases` in our logs. With none given, find every name with its latest shape.
+
+    A range of M is found as its pieces.
+    """
     logged = every_case(path, family)
     if cases is None:
         if current := _current(logged):
@@ -41,7 +45,7 @@ def logged_cases(path: Path, family: str = "auto", cases: Sequence[Case] | None 
     if not found:
         held = "; ".join(list(dict.fromkeys(str(x.problem) for x in logged))[:5])
         raise InputError(f"{path} has no record of {cases[0].problem}; it holds {held}")
-    _warn_of_missing(path, cases, {x.problem for x in found})
+    _warn_of_missing(path, cases, {(x.piece_of or x).problem for x in found})
     return found
 
 
@@ -60,11 +64,11 @@ def every_case(path: Path, family: str = "auto") -> list[LoggedCase]:
 
 
 def cases_in(path: Path, family: str, cases: Sequence[Case] | None) -> list[SourceCase]:
-    """Like `logged_cases`, but also read Heron's logs, for the problems that ours lack."""
+    """Like `logged_cases`, but a range is one case, and Heron's logs give the problems that ours lack."""
     logs = [("", path)] if is_pasted(path) else list(find_logs(path, sharing=True))
     herons = {log: name for name, log in logs if is_pasted(log) or is_herons(log)}
     if not herons:
-        return [*logged_cases(path, family, cases)]
+        return [*with_ranges_whole(logged_cases(path, family, cases))]
 
     ours = _cases_of_logs([(name, log) for name, log in logs if log not in herons], family)
     ours = _current(ours) if cases is None else _matching(ours, cases)
@@ -75,7 +79,7 @@ def cases_in(path: Path, family: str, cases: Sequence[Case] | None) -> list[Sour
         except InputError as refusal:
             refusals.append(refusal)
     known = {x.problem for x in ours}
-    chosen: list[SourceCase] = [*ours, *(x for x in theirs if x.problem not in known)]
+    chosen: list[SourceCase] = [*with_ranges_whole(ours), *(x for x in theirs if x.problem not in known)]
     if cases is not None:  # of several logs that fit a case, the one in the case's own folder comes first
         chosen.sort(key=lambda x: herons.get(x.log, x.name) != x.name)
         by_name = {x.name: x for x in reversed(chosen)}
@@ -87,6 +91,16 @@ def cases_in(path: Path, family: str, cases: Sequence[Case] | None) -> list[Sour
             logger.warning("%s.", reason)
     _warn_of_missing(chosen[0].log if len(logs) == 1 else path, cases or [], {x.problem for x in chosen})
     return chosen
+
+
+def with_ranges_whole(cases: Sequence[LoggedCase]) -> list[LoggedCase | LoggedRange]:
+    grouped: dict[Case | int, list[LoggedCase]] = {}
+    for place, case in enumerate(cases):
+        grouped.setdefault(case.piece_of or place, []).append(case)
+    return [
+        LoggedRange(key.name, key.problem, found) if isinstance(key, Case) else found[0]
+        for key, found in grouped.items()
+    ]
 
 
 def on_gpu(cases: Sequence[LoggedCase], wanted: str) -> list[LoggedCase]:
@@ -109,10 +123,10 @@ def on_gpu(cases: Sequence[LoggedCase], wanted: str) -> list[LoggedCase]:
 
 def stand_in_for(cases: Sequence[SourceCase]) -> Hardware | None:
     """The device that the log was made on. Heron's logs do not name one."""
-    return next((x.task.hardware for x in cases if isinstance(x, LoggedCase)), None)
+    return next((x.task.hardware for x in cases if not isinstance(x, HeronCase)), None)
 
 
-def best_in(case: SourceCase, task: Task, settings: Settings) -> Candidate:
+def best_in(case: LoggedCase | HeronCase, task: Task, settings: Settings) -> Candidate:
     """The case's best schedule under the pins and requirements. A warning lists what had to change."""
     if isinstance(case, LoggedCase):
         best, _ = case.best(task, case.comparable(task, settings.cache, settings.set, settings.require))
@@ -125,22 +139,19 @@ def best_in(case: SourceCase, task: Task, settings: Settings) -> Candidate:
 def _cases_of_logs(logs: Iterable[tuple[str, Path]], family: str) -> list[LoggedCase]:
     """Folders of one name and problem, such as those of two runs, make one case."""
     read = functools.cache(read_log)
-    parts: dict[tuple[str, Problem], list[LoggedCase]] = {}
+    parts: dict[tuple[str, Problem, Case | None], list[LoggedCase]] = {}
     for name, log in logs:
         for case in _cases_of_log(name, log, read):
             if family != "auto":
                 case = case.where(lambda x: x.candidate.family == family)
             if case.logs:
-                parts.setdefault((case.name, case.problem), []).append(case)
+                parts.setdefault((case.name, case.problem, case.piece_of), []).append(case)
     return [LoggedCase.joined(same) for same in parts.values()]
 
 
 def _cases_of_log(name: str, log: Path, read: Callable[[Path], list[Record]]) -> Iterator[LoggedCase]:
     declared = read_declaration(log.parent) if log.name == LOG_NAME else None
     records = read(log) if log.exists() or not declared else []
-    by_problem: dict[Problem, list[Record]] = {}
-    for record in records:
-        by_problem.setdefault(record.problem, []).append(record)
 
     # A log that `tune` did not leave in a case's folder, such as several joined, has no one latest shape.
     is_case_folder = declared or (log.name == LOG_NAME and log.with_name(BEST_NAME).exists())
@@ -148,25 +159,56 @@ def _cases_of_log(name: str, log: Path, read: Callable[[Path], list[Record]]) ->
     if declared:
         if folder_name(declared.name) == log.absolute().parent.name.removesuffix(BESIDE_HERON):
             name = declared.name  # a long name is cut short in its folder's
-        if not records or records[-1].time <= declared.time:
+        if (
+            not records
+            or records[-1].time <= declared.time
+            or is_part_of(records[-1].problem, declared.problem)
+        ):
             latest = declared.problem
-    for problem, own in by_problem.items():
-        yield LoggedCase(name, problem, {log: own}, None if problem == latest else latest)
+    if latest and latest.rows and not (declared and latest == declared.problem):
+        latest = _span(latest, {x.problem for x in records})
+    yield from _cases_of_records(name, log, records, latest)
 
     if declared and declared.trials_in != declared.name and latest == declared.problem:
         shared = case_path(output_folder_of(log), declared.trials_in) / LOG_NAME
         if os.path.exists(shared):
-            yield LoggedCase(name, latest, {shared: read(shared)}).where(lambda x: x.problem == latest)
+            yield from (
+                x for x in _cases_of_records(name, shared, read(shared), latest) if not x.superseded_by
+            )
         else:
             logger.warning("The trials of case %r were in %s, which is missing.", name, shared)
 
 
+def _cases_of_records(
+    name: str, log: Path, records: Sequence[Record], latest: Problem | None
+) -> Iterator[LoggedCase]:
+    by_problem: dict[Problem, list[Record]] = {}
+    for record in records:
+        by_problem.setdefault(record.problem, []).append(record)
+    for problem, own in by_problem.items():
+        if not problem.rows:
+            yield LoggedCase(name, problem, {log: own}, None if problem == latest else latest)
+    for piece in sorted((x for x in by_problem if x.rows), key=bounds):
+        whole = latest if latest and is_part_of(piece, latest) else _span(piece, by_problem)
+        successor = None if whole == latest else latest
+        yield LoggedCase(
+            part_of(name, piece).name, piece, {log: by_problem[piece]}, successor, Case(name, whole)
+        )
+
+
+def _span(piece: Problem, logged: Iterable[Problem]) -> Problem:
+    """The range that reaches over all the logged pieces of the same problem."""
+    ends = [end for x in logged if x.rows and x.at_rows(1) == piece.at_rows(1) for end in bounds(x)]
+    return piece.with_rows(min(ends), max(ends))
+
+
 def _current(cases: Sequence[LoggedCase]) -> list[LoggedCase]:
-    for case in cases:
-        if case.superseded_by:
+    earlier = (((x.piece_of or x).name, x.superseded_by, (x.piece_of or x).problem) for x in cases)
+    for name, successor, problem in dict.fromkeys(earlier):
+        if successor:
             logger.warning(
                 "Case %r is now %s, so its earlier %s is left out. A config can still ask for it.",
-                *(case.name, case.superseded_by, case.problem),
+                *(name, successor, problem),
             )
     return [case for case in cases if not case.superseded_by]
 
@@ -176,11 +218,20 @@ def _matching(logged: Sequence[LoggedCase], cases: Sequence[Case]) -> list[Logge
     by_problem: dict[Problem, dict[str, LoggedCase]] = {}
     for x in logged:
         by_problem.setdefault(x.problem, {})[x.name] = x
-    return [
-        dataclasses.replace(named.get(case.name) or LoggedCase.joined([*named.values()]), name=case.name)
-        for case in cases
-        if (named := by_problem.get(case.problem))
-    ]
+
+    def records_of(case: Case, piece_of: Case | None = None) -> LoggedCase:
+        named = by_problem[case.problem]
+        found = named.get(case.name) or LoggedCase.joined([*named.values()])
+        return dataclasses.replace(found, name=case.name, piece_of=piece_of)
+
+    found = []
+    for case in cases:
+        if case.problem.rows:
+            pieces = [part_of(case.name, x) for x in by_problem if is_part_of(x, case.problem)]
+            found += [records_of(x, Case(case.name, case.problem)) for x in pieces]
+        elif case.problem in by_problem:
+            found.append(records_of(case))
+    return found
 
 
 def _warn_of_missing(path: Path, cases: Sequence[Case], held: Container[Problem]) -> None:

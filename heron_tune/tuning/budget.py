@@ -50,10 +50,14 @@ class Budget:
         affordable = FIRST_ROUNDS_SHARE * self.left_for_trials / (unopened * max(pace, FASTEST_PACE))
         return int(min(max(affordable, SHORTEST_FIRST_ROUND), ROUND))
 
+    def finals_allowance(self, remaining: int) -> float:
+        """The seconds that each of the remaining finals can have."""
+        return max(self._finals_end - time.monotonic(), 0) / remaining
+
     def finals_effort(self, remaining: int) -> float:
         """The share of their full time that the next case's finals can have."""
-        allowance = (self._finals_end - time.monotonic()) / remaining
-        return min(max(allowance * self._finals_effort / self._finals_seconds, LEAST_EFFORT), 1)
+        effort = self.finals_allowance(remaining) * self._finals_effort / self._finals_seconds
+        return min(max(effort, LEAST_EFFORT), 1)
 
     def finals_took(self, seconds: float, effort: float) -> None:
         """The latest finals weigh most, as the first ones may have waited for abandoned builds."""

@@ -71,10 +71,10 @@ class CaseTuner:
         """
         self._started = time.monotonic()
         self._case, self._settings, self._runner = case, settings, runner
-        races_vendor = settings.vendor and warm is not None
+        races_vendor = settings.vendor and warm is not None and not case.problem.rows
         self._warm = warm = warm or WarmStart()
         self._in_network = shared is not None
-        self._folder, self._observer, self._library = folder, observer, library
+        self.folder, self._observer, self._library = folder, observer, library
         self.task = Task(case.problem, runner.hardware)
         runner.prepare(self.task)
         if races_vendor:
@@ -115,7 +115,7 @@ class CaseTuner:
             self._search.observe(record.candidate, record.seconds)
 
     def _earlier_records(self, plans: Sequence[Plan]) -> list[Record]:
-        history = self._folder.history(self.task, self._runner.source, self._settings.cache)
+        history = self.folder.history(self.task, self._runner.source, self._settings.cache)
         records = [history[place] for place in sorted(x for plan in plans for x in valid_in(plan, history))]
         if isinstance(self._runner, EstimateRunner):  # logged estimates may come from another model
             fresh = self._runner.estimates([x.candidate for x in records])
@@ -187,7 +187,7 @@ class CaseTuner:
 
     def _submit(self, candidates: Sequence[Candidate]) -> None:
         for candidate, trial in zip(candidates, self._runner.submit(candidates), strict=True):
-            logged = self._folder.journal.follow(trial, functools.partial(self._record_of, candidate))
+            logged = self.folder.journal.follow(trial, functools.partial(self._record_of, candidate))
             self.pending[logged] = trial
 
     def _report_round(self) -> None:
@@ -196,7 +196,7 @@ class CaseTuner:
         totals = self._search.search_seconds, self._seconds["waiting"], self._search.train_seconds
         search, measure, train = (now - before for now, before in zip(totals, self._reported, strict=True))
         best = self.best if self._runner.source == "measured" else None
-        self._folder.add_round(search, measure, train, time.monotonic() - self._started, best)
+        self.folder.add_round(search, measure, train, time.monotonic() - self._started, best)
         self._reported = totals
 
     def _record_of(self, candidate: Candidate, outcome: Outcome) -> Record:
@@ -222,7 +222,7 @@ class CaseTuner:
     def release_resources(self) -> None:
         """Close the log and free most of the memory, until they are next needed."""
         self._search.release_memory()
-        self._folder.journal.rest()
+        self.folder.journal.rest()
 
     def finish(self) -> Result:
         """Run the finals, and keep the winner's files."""
@@ -237,11 +237,19 @@ class CaseTuner:
         equations = str(plan_for(self.task, winner.family).space)
         result = self._result(winner, outcome.seconds, self._stopped_by, outcome.vendor)
         source_file = "best.ll" if isinstance(self.task.hardware, Cpu) else "best.cu"
-        self._folder.keep_best(result.to_json(), source_file, outcome.source_code, equations)
+        self.folder.keep_best(result.to_json(), source_file, outcome.source_code, equations)
         if self._library and self._runner.source == "measured":
             keep_winner(self._library, record := self._record_of(winner, outcome))
             self._warm.remember(record)
         return result
+
+    def finish_without_finals(self) -> Result:
+        """For a piece of a range, whose finals are those of the range's table."""
+        self._stop_collecting()
+        self._report_round()
+        if not (self.best and (leaders := fastest(self.task, self.records, 1))):
+            raise no_kernel(self.task, [x.failure for x in self.records if x.failure])
+        return self._result(leaders[0], self.best, self._stopped_by)
 
     def best_so_far(self) -> Result | None:
         self._stop_collecting()
@@ -250,7 +258,7 @@ class CaseTuner:
 
     def _stop_collecting(self) -> None:
         """Stop logging trials, and collect those that are already in the log."""
-        self._folder.journal.stop_following()
+        self.folder.journal.stop_following()
         for future in [x for x in self.pending if x.done() and not x.exception()]:
             self._keep(future.result(), self.pending.pop(future).result())
 
@@ -278,7 +286,7 @@ class CaseTuner:
             cache=self._settings.cache,
             vendor=vendor,
             count=self._case.weight if self._in_network else None,
-            records=self._folder.log_path,
+            records=self.folder.log_path,
             new_trials=len(self.records) - self._resumed,
             stopped_by=stopped_by,
             warm_start=self._warm.summary(self._seeds if self._search.learns else ()),

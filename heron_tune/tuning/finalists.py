@@ -1,10 +1,12 @@
 """From a task's records to its Result: the best few are built, checked and timed again."""
 
+import dataclasses
 import logging
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from heron_tune.config import Case
 from heron_tune.measure.estimate import estimates
 from heron_tune.measure.runner import Runner
 from heron_tune.result import Result
@@ -60,6 +62,12 @@ def no_kernel(task: Task, failures: Sequence[Failure]) -> JobError:
     return JobError(
         f"every kernel for {task.problem} failed ({counts}). The last said: {failures[-1].message}"
     )
+
+
+def for_each_name(first: Result, cases: Sequence[Case]) -> list[Result]:
+    """For cases of one problem. The work is counted once, under the first."""
+    twin = dataclasses.replace(first, new_trials=0, seconds={})
+    return [first, *(dataclasses.replace(twin, name=x.name, count=x.weight) for x in cases[1:])]
 
 
 def result_of(

@@ -1,10 +1,11 @@
 """Tune the cases of a network together, under one budget, each learning from the others.
 
-One runner is fed with rounds of many cases, so that it never idles between them.
+One runner is fed with rounds of many cases, so that it never idles between them. A range of M joins in
+as its pieces.
 """
 
 import contextlib
-import dataclasses
+import functools
 import itertools
 import logging
 import math
@@ -13,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from heron_tune.config import Case, Workload
+from heron_tune.config.loader import is_network
 from heron_tune.cost_model.transfer import SharedModel
 from heron_tune.measure.runner import NetworkRunner, Runner, mixing
 from heron_tune.result import Result
@@ -21,12 +23,15 @@ from heron_tune.schedules.errors import JobError
 from heron_tune.schedules.task import Task
 from heron_tune.search.similarity import nearest_first
 from heron_tune.store.library import Library
-from heron_tune.store.logs import OutputFolder, Record
+from heron_tune.store.logs import CaseFolder, OutputFolder, Record
+from heron_tune.store.ranges import MOST_KERNELS, part_of
 from heron_tune.trial import Candidate
 
 from .budget import BORROWED_ROUND, Budget, expected_gain, has_converged
 from .case import ROUND, CaseTuner, round_size, training_for
+from .finalists import for_each_name
 from .progress import Observer
+from .ranges import RangeTuner
 from .seeds import WarmStart
 
 logger = logging.getLogger("heron_tune")
@@ -40,10 +45,12 @@ FIRST_ROUND_HINTS = 2  # from each peer; in later rounds, only its best
 class Layer:
     """One distinct problem of a network, and all the cases that name it."""
 
-    def __init__(self, cases: Sequence[Case], tuner: CaseTuner, cold: bool) -> None:
+    def __init__(
+        self, cases: Sequence[Case], tuner: CaseTuner, cold: bool, weight: float | None = None
+    ) -> None:
         """`tuner` writes to the first case's folder."""
         self.cases, self.tuner = cases, tuner
-        self.weight = sum(case.weight for case in cases)
+        self.weight = weight or sum(case.weight for case in cases)
         self.results: list[Result] = []
         self._roofline = roofline_seconds(tuner.task, cold)
 
@@ -71,19 +78,11 @@ class Layer:
         return [record.candidate for record in sorted(worked, key=lambda x: x.seconds or 0)[:count]]
 
     def finish(self) -> None:
-        self._report(self.tuner.finish())
+        self.results = for_each_name(self.tuner.finish(), self.cases)
 
     def finish_early(self) -> None:
         if not self.results and (result := self.tuner.best_so_far()):
-            self._report(result)
-
-    def _report(self, first: Result) -> None:
-        """Make a Result for each name. The work is counted once, under the first."""
-        twin = dataclasses.replace(first, new_trials=0, seconds={})
-        self.results = [
-            first,
-            *(dataclasses.replace(twin, name=x.name, count=x.weight) for x in self.cases[1:]),
-        ]
+            self.results = for_each_name(result, self.cases)
 
 
 class NetworkTuner:
@@ -92,9 +91,15 @@ class NetworkTuner:
     ) -> None:
         self._cases, self._settings = workload.cases, workload.settings
         self._runner, self._observer, self._warm = runner, observer, warm
-        named: dict[Task, list[Case]] = {}
+        distinct: dict[Task, list[Case]] = {}
         for case in workload.cases:
-            named.setdefault(Task(case.problem, runner.hardware), []).append(case)
+            distinct.setdefault(Task(case.problem, runner.hardware), []).append(case)
+        named = {task: cases for task, cases in distinct.items() if not task.problem.rows}
+        ranges = (cases for task, cases in distinct.items() if task.problem.rows)
+        self._ranges = [RangeTuner(x, self._settings, runner, is_network(self._cases)) for x in ranges]
+        for whole in self._ranges:
+            for piece in whole.pieces:
+                named.setdefault(piece, [part_of(whole.cases[0].name, piece.problem)])
         self._tasks, self._unopened = list(named), list(named.items())
         self._nearest = dict(zip(self._tasks, nearest_first(self._tasks), strict=True))
         self._layers: dict[Task, Layer] = {}  # opened and not failed, in the order of their last round
@@ -153,9 +158,11 @@ class NetworkTuner:
         return best if best.tuner.can_propose else None
 
     def _open(self, task: Task, cases: list[Case]) -> None:
-        settings = self._settings
-        folder = self._out.open([case.name for case in cases], task.problem)
-        self._folders.callback(folder.close)
+        settings, ranges = self._settings, [x for x in self._ranges if task in x.pieces]
+        for whole in ranges:
+            whole.folder = whole.folder or self._open_folder(whole.cases)
+        folder = ranges[0].folder if ranges and ranges[0].folder else self._open_folder(cases)
+        self._out.expect(task.problem, folder.log_path)
         tuner = CaseTuner(
             cases[0],
             settings,
@@ -166,10 +173,17 @@ class NetworkTuner:
             library=Library(),
             warm=self._warm,
         )
-        self._layers[task] = layer = Layer(cases, tuner, settings.cold)
+        self._layers[task] = layer = Layer(
+            cases, tuner, settings.cold, sum(x.weight_of(task) for x in ranges)
+        )
         self._judge_convergence(layer)
         self._start_first_round(layer)
         self._release_idle_layers()
+
+    def _open_folder(self, cases: Sequence[Case]) -> CaseFolder:
+        folder = self._out.open([case.name for case in cases], cases[0].problem)
+        self._folders.callback(folder.close)
+        return folder
 
     def _start_first_round(self, layer: Layer) -> None:
         tuner, size = layer.tuner, self._budget.first_round_size(len(self._unopened) + 1, self._new_trials)
@@ -223,17 +237,36 @@ class NetworkTuner:
         layer.tuner.converged = self._budget.limited and has_converged(layer.trial_seconds)
 
     def _run_finals(self) -> None:
-        layers = list(self._layers.values())
-        for place, layer in enumerate(layers):
-            self._announce(f"finals, {place + 1} of {len(layers)}")
-            effort, start = self._budget.finals_effort(len(layers) - place), time.monotonic()
-            if isinstance(self._runner, NetworkRunner):
-                self._runner.shorten_finals(effort)
-            with self._dropping_on_failure(layer):
+        layers = [x for task, x in self._layers.items() if not task.problem.rows]
+        ranges = [x for x in self._ranges if self._layers.keys() >= set(x.pieces)]
+        turns = [min(len(x.pieces), MOST_KERNELS) for x in ranges]
+        for place, layer in enumerate(layers, 1):
+            self._announce(f"finals, {place} of {len(layers) + len(ranges)}")
+            with self._finals_turn(sum(turns), len(layers) - place), self._dropping_on_failure(layer):
                 layer.finish()
-            self._budget.finals_took(time.monotonic() - start, effort)
+        for place, whole in enumerate(ranges, 1):
+            self._announce(f"finals, {len(layers) + place} of {len(layers) + len(ranges)}")
+            turn = functools.partial(self._finals_turn, sum(turns[place:]))
+            try:
+                whole.finish(self._tuners_of(whole), turn, self._warm.remember)
+            except JobError as error:
+                logger.warning("Case %r is left out: %s", whole.cases[0].name, error)
+                self._errors.append(error)
         if (late := time.monotonic() - self._budget.end) > 0:
             logger.warning("Giving every case a checked kernel took %.1f s more than the time budget.", late)
+
+    @contextlib.contextmanager
+    def _finals_turn(self, *later: int) -> Iterator[float | None]:
+        """Fit one race into its share of the time that is left, which it yields. `later` turns follow it."""
+        remaining, start = 1 + sum(later), time.monotonic()
+        effort = self._budget.finals_effort(remaining)
+        if isinstance(self._runner, NetworkRunner):
+            self._runner.shorten_finals(effort)
+        yield self._budget.finals_allowance(remaining) if self._budget.limited else None
+        self._budget.finals_took(time.monotonic() - start, effort)
+
+    def _tuners_of(self, whole: RangeTuner) -> list[CaseTuner]:
+        return [self._layers[x].tuner for x in whole.pieces if x in self._layers]
 
     @contextlib.contextmanager
     def _dropping_on_failure(self, layer: Layer) -> Iterator[None]:
@@ -250,12 +283,16 @@ class NetworkTuner:
     def _keep_best_so_far(self) -> None:
         """After an interruption, each layer reports its best trial with no final timing."""
         self._runner.abandon()
-        for layer in self._layers.values():
-            layer.finish_early()
+        for task, layer in self._layers.items():
+            if not task.problem.rows:
+                layer.finish_early()
+        for whole in self._ranges:
+            whole.finish_early(self._tuners_of(whole))
 
     def _close(self) -> list[Result]:
         self._folders.close()
-        named = {result.name: result for layer in self._layers.values() for result in layer.results}
+        found = [x.results for x in self._layers.values()] + [x.results for x in self._ranges]
+        named = {result.name: result for results in found for result in results}
         results = [named[case.name] for case in self._cases if case.name in named]
         for result in results:
             self._observer.case_finished(result)

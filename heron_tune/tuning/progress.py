@@ -24,3 +24,26 @@ class Observer:
 
     def case_finished(self, result: Result) -> None:
         """Also called with the best so far, if the run is interrupted."""
+
+
+class AsOneCase(Observer):
+    """Reports the pieces of a range, which are tuned as a network is, as the one case that they are."""
+
+    def __init__(self, observer: Observer, case: Case, max_trials: int) -> None:
+        self._observer, self._case, self._max_trials, self._trials = observer, case, max_trials, 0
+        self._best: float | None = None  # at the most M
+
+    def network_started(self, cases: Sequence[Case], deadline: float | None) -> None:
+        self._observer.case_started(self._case.name, 0, self._max_trials, deadline)
+
+    def network_advanced(self, stage: str, trials: int, max_trials: int, total: float | None) -> None:
+        self._trials = trials
+
+    def trial_finished(self, record: Record, trials: int, best: float | None) -> None:
+        self._trials += 1
+        if record.problem.args == self._case.problem.args:
+            self._best = best
+        self._observer.trial_finished(record, self._trials, self._best)
+
+    def case_finished(self, result: Result) -> None:
+        self._observer.case_finished(result)

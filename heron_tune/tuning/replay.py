@@ -15,10 +15,12 @@ from heron_tune.store.from_heron import HeronCase
 from heron_tune.store.history import LoggedCase, changes, with_pins
 from heron_tune.store.logs import Record
 from heron_tune.store.lookup import SourceCase, cases_in, stand_in_for
+from heron_tune.store.ranges import LoggedRange
 from heron_tune.trial import Candidate, Outcome
 
 from .finalists import best_of, result_of, run_finals
 from .progress import Observer
+from .ranges import table_result
 from .seeds import WarmStart
 from .target import open_runner
 
@@ -70,9 +72,11 @@ def _replay_network(
 
 def _replay(case: SourceCase, runner: Runner, settings: Settings, warm: WarmStart) -> Result:
     runner.admit(task := Task(case.problem, runner.hardware))
-    if settings.vendor:
+    if settings.vendor and not task.problem.rows:
         invite_vendor(runner, task)
-    if isinstance(case, HeronCase):
+    if isinstance(case, LoggedRange):
+        result = _replay_table(case, task, runner, settings)
+    elif isinstance(case, HeronCase):
         result = _replay_herons(case, task, runner, settings)
     else:
         result = _replay_ours(case, task, runner, settings)
@@ -108,6 +112,18 @@ def _replay_ours(case: LoggedCase, task: Task, runner: Runner, settings: Setting
     holder = case.where(lambda x: x.candidate.config == winner.config and x.hardware == records[0].hardware)
     result = _result(holder if holder.logs else case, winner, outcome, records, runner, settings)
     return replace(result, changes=changed)
+
+
+def _replay_table(case: LoggedRange, task: Task, runner: Runner, settings: Settings) -> Result:
+    winners, changed = [], []
+    records = case.comparable(task, settings.cache)
+    for row in case.table(task, records):
+        runner.prepare(own := Task(row.problem, runner.hardware))
+        logged, _ = row.best(own, row.records)
+        winners.append(best_of(runner, own, [with_pins(logged, settings.set, settings.require)]))
+        changed += [f"{row.name}: {x}" for x in changes(logged, winners[-1][0])]
+    run = {"records": case.log, "stopped_by": "replay", "changes": changed}
+    return table_result(case.name, task, winners, records, settings, runner, **run)
 
 
 def _result(

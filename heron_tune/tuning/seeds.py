@@ -21,12 +21,13 @@ from heron_tune.schedules.hardware import Hardware
 from heron_tune.schedules.ops.problem import Problem
 from heron_tune.schedules.task import Task
 from heron_tune.search.similarity import distances
-from heron_tune.store.from_heron import heron_cases
+from heron_tune.store.from_heron import HeronCase, heron_cases
 from heron_tune.store.history import LoggedCase, fastest
 from heron_tune.store.library import Library
 from heron_tune.store.logs import Record, folder_name, is_herons
 from heron_tune.store.logs.paths import LOG_NAME
-from heron_tune.store.lookup import SourceCase, cases_in
+from heron_tune.store.lookup import cases_in
+from heron_tune.store.ranges import LoggedRange
 from heron_tune.store.warm_start.model import WarmModel, load_model, shipped_model
 from heron_tune.trial import Candidate
 
@@ -120,7 +121,8 @@ def given_seeds(workload: Workload, hardware: Hardware) -> dict[Problem, list[Ca
             if settings.method == UNSEEDED_METHOD:
                 raise InputError(f"{UNSEEDED_METHOD} draws every point at random, so it takes no seeds")
             found = cases_in(Path(settings.seed_from).expanduser(), settings.family, workload.cases)
-            return {x.problem: _seeds(x, hardware, settings) for x in found}
+            parts = (y for x in found for y in (x.pieces if isinstance(x, LoggedRange) else [x]))
+            return {x.problem: _seeds(x, hardware, settings) for x in parts}
 
     seeds = {}
     for case in workload.cases if settings.warm_start and settings.method != UNSEEDED_METHOD else ():
@@ -132,7 +134,7 @@ def given_seeds(workload: Workload, hardware: Hardware) -> dict[Problem, list[Ca
     return seeds
 
 
-def _seeds(case: SourceCase, hardware: Hardware, settings: Settings) -> list[Candidate]:
+def _seeds(case: LoggedCase | HeronCase, hardware: Hardware, settings: Settings) -> list[Candidate]:
     task = Task(case.problem, hardware)
     if isinstance(case, LoggedCase):
         return fastest(task, case.comparable(task, settings.cache, settings.set, settings.require), SEEDS)

@@ -1,6 +1,7 @@
 """Tune a workload: its cases one after another, or together if they are a network."""
 
 import contextlib
+import dataclasses
 import logging
 import time
 from collections.abc import Sequence
@@ -15,13 +16,15 @@ from heron_tune.schedules.task import Task
 from heron_tune.store.library import Library
 from heron_tune.store.logs import OutputFolder
 
-from .progress import Observer
+from .progress import AsOneCase, Observer
 from .target import open_runner
 
 if TYPE_CHECKING:
     from .seeds import WarmStart
 
 logger = logging.getLogger("heron_tune")
+
+SHORTEST_BUDGET = 1e-3  # seconds; 0 would mean no limit
 
 
 def run_tuning(workload: Workload, observer: Observer, started: float) -> list[Result]:
@@ -75,14 +78,21 @@ def _tune_in_turn(
     workload: Workload, runner: Runner, observer: Observer, started: float, warm: "WarmStart"
 ) -> list[Result]:
     from .case import CaseTuner
+    from .network import NetworkTuner
+    from .ranges import pieces_of
 
     settings = workload.settings
     results, out = [], OutputFolder(settings.out)
     for number, case in enumerate(workload.cases):
-        deadline = None
+        now, deadline = time.monotonic(), None
         if settings.time_budget:
-            now = time.monotonic()
             deadline = now + (started + settings.time_budget - now) / (len(workload.cases) - number)
+        if case.problem.rows:
+            own = dataclasses.replace(settings, time_budget=deadline and max(deadline - now, SHORTEST_BUDGET))
+            pieces = pieces_of(Task(case.problem, runner.hardware), settings)
+            watcher = AsOneCase(observer, case, len(pieces) * settings.max_trials)
+            results += NetworkTuner(Workload(own, [case]), runner, watcher, now, warm).run()
+            continue
         with contextlib.closing(out.open([case.name], case.problem)) as folder:
             tuner = CaseTuner(case, settings, runner, folder, observer, library=Library(), warm=warm)
             results.append(tuner.run(deadline))

@@ -15,10 +15,12 @@ from heron_tune.store.from_heron.cases import FAMILY as HERONS_FAMILY
 from heron_tune.store.history import LoggedCase
 from heron_tune.store.logs import CaseFolder, case_path
 from heron_tune.store.lookup import best_in, cases_in
+from heron_tune.store.ranges import LoggedRange, serving
 from heron_tune.trial import Candidate
 from heron_tune.tuning.case import CaseTuner
 from heron_tune.tuning.models import check_user_code
 from heron_tune.tuning.progress import Observer
+from heron_tune.tuning.ranges import pieces_of
 
 from .climb import climb
 from .findings import Climb
@@ -50,17 +52,44 @@ def ablation_folder(settings: Settings, case: Case) -> Path:
     return case_path(settings.out, case.name) / "ablation"
 
 
+def one_kernel_of(
+    case: Case, rows: int | None, stage: str | None, log: Path | None, settings: Settings, runner: Runner
+) -> tuple[Case, LoggedCase | None]:
+    """Of a range, the row of the log's table that serves this M, and its record. With no log, the piece."""
+    task = Task(case.problem, runner.hardware)
+    if not log:
+        pieces = [x.problem for x in pieces_of(task, settings)]
+        return Case(case.name, pieces[serving(rows, case.problem, pieces)]), None
+    (logged,) = cases_in(log, settings.family, [case])
+    assert isinstance(logged, LoggedRange)
+    table = logged.table(task, logged.comparable(task, settings.cache))
+    row, families = (
+        table[serving(rows, case.problem, [x.problem for x in table])],
+        families_with(stage, task, settings),
+    )
+    if row.records[0].candidate.family not in families and (logged := logged.of_families(families)).pieces:
+        table = logged.table(task, logged.comparable(task, settings.cache))
+        row = table[serving(rows, case.problem, [x.problem for x in table])]
+    return Case(case.name, row.problem), row
+
+
 def find_baseline(
-    case: Case, families: list[str], log: Path | None, settings: Settings, runner: Runner, observer: Observer
+    case: Case,
+    families: list[str],
+    log: Path | LoggedCase | None,
+    settings: Settings,
+    runner: Runner,
+    observer: Observer,
 ) -> tuple[Candidate, Climb | None]:
     """The best schedule in `log`, as it is. With no `log`, the case's own best, improved by a climb."""
     task = Task(case.problem, runner.hardware)
     check_user_code(settings)
     if log:
-        (logged,) = cases_in(log, settings.family, [case])
+        (logged,) = cases_in(log, settings.family, [case]) if isinstance(log, Path) else [log]
         _warn_of_unused_code(settings, logged.log)
     else:
         logged = _own_log(case, families, settings, runner, observer)
+    assert not isinstance(logged, LoggedRange)
     held = {x.candidate.family for x in logged.records} if isinstance(logged, LoggedCase) else {HERONS_FAMILY}
     if held.isdisjoint(families):
         raise InputError(

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from heron_tune.analysis.charts import ACCENT, INK, MAIN, new_figure, plain_log_axis, png_of
+from heron_tune.schedules.ops.problem import ROWS_PLACE
 from heron_tune.store.logs import folder_name
 from heron_tune.support.files import replace_files
 from heron_tune.support.text import escape_formula
@@ -22,9 +23,14 @@ _POINT_FIELDS = ("status", "latency_ms", "estimate_ms", "ratio", "message")
 MOST_KNOBS = 14
 
 
-def save_ablation(ablation: Ablation, folder: Path, stage: str | None) -> dict[str, Path]:
+def save_ablation(
+    ablation: Ablation, folder: Path, stage: str | None, ranged: bool = False
+) -> dict[str, Path]:
     """Estimates and further devices have names of their own, so that they never replace a measurement."""
-    name = folder_name("-".join([ablation.family, stage or "all", ablation.cache, ablation.source]))
+    words = [ablation.family, stage or "all", ablation.cache, ablation.source]
+    if ranged:  # nor do the kernels of one range replace each other's
+        words.append(f"M{ablation.args[ROWS_PLACE]}")
+    name = folder_name("-".join(words))
     if _device_in(folder / f"{name}.json") not in (None, ablation.device):
         name = folder_name(f"{name}-{ablation.device}")
     paths = {kind: folder / f"{name}.{kind}" for kind in ("json", "csv", "png")}

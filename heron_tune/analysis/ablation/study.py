@@ -17,7 +17,7 @@ from heron_tune.store.logs import Record
 from heron_tune.trial import Candidate, Source
 from heron_tune.tuning.progress import Observer
 
-from .baseline import ablation_folder, families_with, find_baseline
+from .baseline import ablation_folder, families_with, find_baseline, one_kernel_of
 from .effects import Noise, mean_effect
 from .findings import Ablation, Baseline, Faster, KnobResult, PointResult, StageResult, Step
 from .sweep import sweep
@@ -33,12 +33,16 @@ class Request:
     samples: int
     baseline_log: Path | None = None
     release: bool = False
+    rows: int | None = None  # of a range of M, whose kernel to ablate; by default the most
 
 
 def ablate(case: Case, request: Request, settings: Settings, runner: Runner, observer: Observer) -> Ablation:
+    row = None
+    if case.problem.rows:
+        case, row = one_kernel_of(case, request.rows, request.stage, request.baseline_log, settings, runner)
     task = Task(case.problem, runner.hardware)
     families = families_with(request.stage, task, settings)
-    baseline, climb = find_baseline(case, families, request.baseline_log, settings, runner, observer)
+    baseline, climb = find_baseline(case, families, row or request.baseline_log, settings, runner, observer)
     space = settings.plans(task, baseline.family)[0].space
 
     varied, drawn, stepped = {}, {}, {}

@@ -21,7 +21,8 @@ from heron_tune.schedules.errors import HeronTuneError
 from heron_tune.schedules.families import plan_for
 from heron_tune.store.history import LoggedCase, run_key
 from heron_tune.store.logs import Record
-from heron_tune.store.lookup import every_case
+from heron_tune.store.lookup import every_case, with_ranges_whole
+from heron_tune.store.ranges import LoggedRange, bounds
 from heron_tune.support.text import duration, printable, rate
 from heron_tune.trial import PROVENANCE, Candidate
 
@@ -87,12 +88,33 @@ def report_page(path: Path) -> tuple[str, list[LoggedCase]]:
     )
     headings = ["Case", "Problem", "Device", "Run", "Family", "Latency", "TFLOP/s", "Roofline", "Trials"]
     compared = [tag("section", *_side_by_side(x)) for x in compare(cases) if len(x.runs) > 1]
-    content = tag("body", tag("h1", "heron-tune report"), table(headings, rows), *compared, *sections)
+    ranges = [tag("section", *_kernels(x)) for x in with_ranges_whole(cases) if isinstance(x, LoggedRange)]
+    content = tag(
+        "body", tag("h1", "heron-tune report"), table(headings, rows), *ranges, *compared, *sections
+    )
     return f"<!doctype html>\n{tag('html', head, content, lang='en')}\n", runs
 
 
 def _title(run: LoggedCase) -> str:
     return printable(f"{run.name} (an earlier shape)" if run.superseded_by else run.name)
+
+
+def _kernels(case: LoggedRange) -> Iterator[Html]:
+    yield tag("h2", printable(f"{case.name}: the kernels of its range"))
+    try:
+        rows = case.table(case.task, case.comparable(case.task, case.together.records[-1].cache))
+    except HeronTuneError as error:
+        yield tag("p", error, class_="notice")
+        return
+    cells = []
+    for row in rows:
+        record = row.records[0]
+        time = duration(record.seconds or 0) + ("" if record.source == "measured" else " (estimate)")
+        cells.append(["{} to {}".format(*bounds(row.problem)), record.candidate.family, time])
+    yield tag("p", f"{case.problem}, on the {case.task.hardware.name} with a {record.cache} cache.")
+    yield table(["M", "Family", "Latency at the most M"], cells)
+    pieces = {x.problem for x in case.pieces}  # whose own sections have their ablations
+    yield from (x for row in rows if row.problem not in pieces for x in _ablations(row))
 
 
 def _side_by_side(comparison: Comparison) -> Iterator[Html]:

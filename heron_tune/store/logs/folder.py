@@ -43,8 +43,12 @@ class OutputFolder:
             for name in names:
                 write_declaration(case_path(self.path, name), name, problem, trials_in=names[0])
             on_error.pop_all()
-        self._logs_by_shape.setdefault(tuple(problem.numbers), set()).add(folder.log_path)
+        self.expect(problem, folder.log_path)
         return folder
+
+    def expect(self, problem: Problem, log: Path) -> None:
+        """Note that `log` will hold trials of `problem`, as the scan may have been made already."""
+        self._logs_by_shape.setdefault(tuple(problem.numbers), set()).add(log)
 
     def logs_with(self, problem: Problem) -> list[Path]:
         """The logs that may hold `problem`. Finding its sizes in their text is quicker than parsing them."""
