@@ -10,6 +10,8 @@ from heron_tune.schedules.ops.problem import Tensor
 
 from .dlpack import View, gpu_of, view_of
 
+NOT_DLPACK = AttributeError, BufferError, RuntimeError, TypeError, ValueError
+
 
 class AnyFramework:
     """DLPack has no current stream and no allocator, so this uses the default stream and needs `out`."""
@@ -22,6 +24,15 @@ class AnyFramework:
         if not hasattr(first, "__dlpack_device__") or (gpu := gpu_of(first)) is None:
             raise InputError(f"{self.wanted[0].name} must be a tensor on a GPU, not {_described(first)}")
         return gpu, self._stream(gpu)
+
+    def shape_of(self, first: Any) -> Sequence[int]:
+        """The shape of the first input, of which DLPack alone may know."""
+        stream = self.place(first)[1]
+        try:
+            return self._view(first, stream).shape
+        except NOT_DLPACK as error:
+            name, found = self.wanted[0].name, _described(first)
+            raise InputError(f"{name} must be a dense DLPack tensor, not {found} ({error})") from None
 
     def new_output(self, first: Any) -> Any:
         raise InputError("give out=: only for PyTorch and CuPy can the kernel make its own output")
@@ -48,7 +59,7 @@ class AnyFramework:
 
         try:
             x = self._view(tensor, stream)
-        except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
+        except NOT_DLPACK as error:
             refuse("be a dense DLPack tensor", f"{_described(tensor)} ({error})")
         if x.gpu != gpu:
             refuse(f"be on GPU {gpu}", "on the host" if x.gpu is None else f"on GPU {x.gpu}")

@@ -3,18 +3,20 @@
 import hashlib
 import itertools
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 from string import Template
 
 import numpy as np
 
-from heron_tune.schedules.kernel import Launch, TensorMap
+from heron_tune.schedules.kernel import ROWS, Launch, TensorMap
+from heron_tune.schedules.ops.problem import Tensor
 
 from . import phases
-from .manifest import ALIGNMENT, Export
+from .manifest import ALIGNMENT, Export, shape_text
 
 WORKSPACE_ALIGNMENT = 1024
+REQUIRE_PREPARED = "\n  if (!kernel->weights[0]) return cudaErrorIllegalState; /* unprepared */"
 
 
 def header_text(export: Export, name: str) -> str:
@@ -26,7 +28,6 @@ def header_text(export: Export, name: str) -> str:
     words = np.frombuffer(kernel.cubin + bytes(-len(kernel.cubin) % 8), "<u8")
     blocks = [list(_launch(name, number, x, places)) for number, x in enumerate(kernel.launches)]
     packing = blocks.pop(0) if export.kernel.prepare else []
-    inputs = [x for x in tensors[:-1] if x.name not in export.weights]
     given = {x.name: x.name for x in tensors}
     given |= {x.name: f"kernel->weights[{number}]" for number, x in enumerate(export.weight_tensors)}
     workspaces = [f"kernel->workspace + {x}" for x in starts]
@@ -37,20 +38,98 @@ def header_text(export: Export, name: str) -> str:
         capability=export.capability,
         least_sms=export.least_sms,
         alignment=ALIGNMENT,
-        tensor_lines="\n".join(f" *   {x.name}: {x.dtype.storage} {list(x.shape)}" for x in tensors),
-        tensor_count=len(tensors),
-        tensor_bytes=_listed(f"{x.bytes}u" if x.bytes < 2**32 else f"{x.bytes}ull" for x in tensors),
+        **_described(tensors),
         cubin=_wrapped(_listed(f"{word:#x}u" for word in words), indent=2),
         launch_count=len(kernel.launches),
         functions=_listed(f'"{x.function}"' for x in kernel.launches),
         shared_bytes=_listed(x.shared_bytes for x in kernel.launches),
         workspace_bytes=total,
         follows_others=int(export.kernel.follows_others),
-        parameters=_listed([*(f"const void* {x.name}" for x in inputs), f"void* {tensors[-1].name}"]),
+        parameters=_parameters(export),
         addresses=_listed([*(f"(void*){x}" for x in given.values()), *workspaces]),
-        launches="\n".join(f"  {line}" for block in blocks for line in block),
+        launches=_indented(line for block in blocks for line in block),
         **_for_frozen_weights(export, name, packing, workspaces),
+        **_for_run_time_rows(export, name),
     )
+
+
+def table_header_text(exports: Sequence[Export], name: str) -> str:
+    """A header of its own for each kernel and each packing, and then the functions that choose among them."""
+    last, packings = exports[-1], phases.packings(exports)
+    kernels = {f"rows_{x.rows[0]}_{x.rows[-1]}": x for x in exports}
+    copies = {copy: f"packed_{number}" for number, copy in enumerate(packings)}
+    parts = {field: phases.prepared(x) for field, x in kernels.items()}
+    parts |= {f"make_{field}": packings[copy] for copy, field in copies.items()}
+    held = {x: f"kernel->weights[{number}]" for number, x in enumerate(last.weight_tensors)}
+    held |= {copy: f"kernel->{field}" for copy, field in copies.items()}
+
+    def launch(field: str, places: dict[Tensor, str]) -> str:
+        arguments = [places.get(x, x.name) for x in parts[field].tensors]
+        rows = [ROWS] if parts[field].rows else []
+        return f"{name}_{field}_launch({_listed([f'&kernel->{field}', *arguments, *rows, 'stream'])})"
+
+    fields = [f"{name}_{x}_t {x};" for x in parts] + [f"void* {x};" for x in copies.values()]
+    load = [f"if (!error) error = {name}_{x}_load(&kernel->{x});" for x in parts]
+    load += [f"if (!error) error = cudaMalloc(&{held[x]}, {_size(x.bytes)});" for x in copies]
+    unload = [f"{name}_{x}_unload(&kernel->{x});" for x in parts]
+    unload += [f"if ({held[x]}) cudaFree({held[x]});" for x in copies]
+    prepare = require_prepared = ""
+    if last.weights:
+        fields.append(f"const void* weights[{len(last.weights)}]; /* as they were prepared */")
+        calls = [launch(f"make_{field}", {copy: held[copy]}) for copy, field in copies.items()]
+        packing = [f"{{ const cudaError_t error = {x}; if (error) return error; }}" for x in calls]
+        prepare = _prepare_text(exports, name, packing, f"kernel->{next(iter(parts))}.library")
+        require_prepared = REQUIRE_PREPARED
+    return _template("table.h.in").substitute(
+        name=name,
+        digest=hashlib.sha256(last.problem.encode() + b"".join(x.kernel.cubin for x in exports)).hexdigest()[
+            :16
+        ],
+        problem=last.problem,
+        capability=last.capability,
+        alignment=ALIGNMENT,
+        least=exports[0].rows[0],
+        most=last.rows[-1],
+        **_described(last.tensors),
+        row_bytes=_listed(_size(x.bytes // x.shape[0] if x.follows_rows else 0) for x in last.tensors),
+        parts="\n".join(header_text(x, f"{name}_{field}") for field, x in parts.items()),
+        fields=_indented(fields),
+        load=_indented(load),
+        unload=_indented(unload),
+        prepare=prepare,
+        require_prepared=require_prepared,
+        parameters=_parameters(last),
+        dispatch=_indented(
+            f"if (rows <= {x.rows[-1]}) return {launch(field, held)};" for field, x in kernels.items()
+        ),
+    )
+
+
+def _described(tensors: Sequence[Tensor]) -> dict[str, object]:
+    return {
+        "tensor_lines": "\n".join(f" *   {x.name}: {x.dtype.storage} {shape_text(x)}" for x in tensors),
+        "tensor_count": len(tensors),
+        "tensor_bytes": _listed(_size(x.bytes) for x in tensors),
+    }
+
+
+def _parameters(export: Export) -> str:
+    *inputs, output = (x.name for x in export.tensors if x.name not in export.weights)
+    return _listed([*(f"const void* {x}" for x in inputs), f"void* {output}"])
+
+
+def _for_run_time_rows(export: Export, name: str) -> dict[str, str]:
+    if not export.rows:
+        return {"rows_parameter": "", "bytes_at_rows": "", "bytes": f"{name}_bytes"}
+    sizes = (
+        f"(size_t){ROWS} * {_size(x.bytes // x.shape[0])}" if x.follows_rows else _size(x.bytes)
+        for x in export.tensors
+    )
+    return {
+        "rows_parameter": f" int {ROWS},",
+        "bytes_at_rows": f"\n  const size_t bytes[] = {{{_listed(sizes)}}};",
+        "bytes": "bytes",
+    }
 
 
 def _for_frozen_weights(
@@ -63,26 +142,41 @@ def _for_frozen_weights(
     if packing:
         given = [f"(void*){x.name}" if x.name in weights else "NULL" for x in export.tensors]
         packing = [f"void* addresses[] = {{{_listed(given + workspaces)}}};", "cudaError_t error;", *packing]
-    prepare = _template("prepare.h.in").substitute(
-        name=name,
-        lifetime=f"Launches still read {_listed(held)}." if held else "After that, the weights may be freed.",
-        parameters=_listed(f"const void* {x}" for x in weights),
-        weights=_listed(weights),
-        alignment=ALIGNMENT,
-        packing="\n".join(f"  {line}" for line in packing),
-    )
     unread = [n for n, x in enumerate(export.tensors) if x.name in weights and x.name not in held]
     return {
         "weights_field": f"\n  const void* weights[{len(weights)}]; /* as they were prepared */",
-        "prepare": prepare,
-        "require_prepared": "\n  if (!kernel->weights[0]) return cudaErrorIllegalState; /* unprepared */",
+        "prepare": _prepare_text([export], name, packing, "kernel->library"),
+        "require_prepared": REQUIRE_PREPARED,
         "skip_packed": "".join(
             f"\n    if (n == {n}) continue; /* only its packed copy is read */" for n in unread
         ),
     }
 
 
+def _prepare_text(exports: Sequence[Export], name: str, packing: list[str], library: str) -> str:
+    weights = [x.name for x in exports[0].weight_tensors]
+    read = {x.name for export in exports for x in phases.held_tensors(export)}
+    held = [x for x in weights if x in read]
+    return _template("prepare.h.in").substitute(
+        name=name,
+        lifetime=f"Launches still read {_listed(held)}." if held else "After that, the weights may be freed.",
+        parameters=_listed(f"const void* {x}" for x in weights),
+        weights=_listed(weights),
+        library=library,
+        alignment=ALIGNMENT,
+        packing=_indented(packing),
+    )
+
+
 def example_text(export: Export, name: str) -> str:
+    def size(number: str) -> str:
+        whole, row = f"{name}_bytes[{number}]", f"{name}_row_bytes[{number}]"
+        return f"{row} ? rows * {row} : {whole}" if export.rows else whole
+
+    rows = [
+        f'const int rows = std::getenv("ROWS") ? std::atoi(std::getenv("ROWS")) : {name}_most_rows;',
+        f'require(rows >= {name}_least_rows && rows <= {name}_most_rows, "ROWS", "is out of range");',
+    ]
     tensors = {x.name: f"tensors[{number}]" for number, x in enumerate(export.tensors)}
     weights = _listed(tensors.pop(x.name) for x in export.weight_tensors)
     return _template("example.cu.in").substitute(
@@ -90,7 +184,13 @@ def example_text(export: Export, name: str) -> str:
         capability=export.capability,
         files=" ".join(f"{x.name}.bin" for x in export.tensors),
         prepare=f'  check({name}_prepare(&kernel, {weights}, 0), "preparing");\n' if weights else "",
-        arguments=_listed(tensors.values()),
+        arguments=_listed([*tensors.values(), *([ROWS] if export.rows else [])]),
+        rows=f"\n{_indented(rows)}" if export.rows else "",
+        rows_note="\n// M is the most that the kernels take, or else:  ROWS=33 ./example"
+        if export.rows
+        else "",
+        input_bytes=size("n"),
+        output_bytes=size("count - 1"),
     )
 
 
@@ -102,15 +202,30 @@ def _listed(values: Iterable[object]) -> str:
     return ", ".join(map(str, values))
 
 
+def _size(count: int) -> str:
+    return f"{count}u" if count < 2**32 else f"{count}ull"
+
+
+def _indented(lines: Iterable[str]) -> str:
+    return "\n".join(f"  {line}" for line in lines)
+
+
 def _launch(name: str, number: int, launch: Launch, places: list[str]) -> Iterator[str]:
-    sizes = _listed([*launch.grid, *launch.block, launch.shared_bytes, launch.cluster, int(launch.dependent)])
+    grid, storage = list(map(str, launch.grid)), "static const"
     yield f"{{ /* {launch.function} */"
-    yield f"  static const unsigned sizes[] = {{{sizes}}}; /* grid, block, shared, cluster, overlap */"
+    if tiles := launch.row_tiles:
+        yield f"  const unsigned blocks = (({ROWS} - 1u) / {tiles.rows} + 1) * {tiles.blocks};"
+        grid[0], storage = f"blocks < {grid[0]} ? blocks : {grid[0]}", "const"
+    sizes = _listed([*grid, *launch.block, launch.shared_bytes, launch.cluster, int(launch.dependent)])
+    yield f"  {storage} unsigned sizes[] = {{{sizes}}}; /* grid, block, shared, cluster, overlap */"
     yield f"  void* arguments[{len(launch.arguments)}];"
     for place, x in enumerate(launch.arguments):
-        if isinstance(x, str):
+        if x == ROWS:
+            yield f"  arguments[{place}] = &{ROWS};"
+        elif isinstance(x, str):
             yield f"  arguments[{place}] = &addresses[{places.index(x)}];"
         else:
+            assert isinstance(x, TensorMap)
             yield f"  CUtensorMap map{place} __attribute__((aligned(64)));"
             yield f"  arguments[{place}] = &map{place};"
             yield from (
@@ -125,11 +240,13 @@ def _encoding(spec: TensorMap, target: str, address: str) -> Iterator[str]:
     def array(kind: str, name: str, values: Iterable[int]) -> str:
         return f"  static const {kind} {name}[] = {{{_listed(values)}}};"
 
-    yield from [
-        "{",
-        array("cuuint64_t", "shape", spec.shape),
-        array("cuuint64_t", "strides", spec.byte_strides),
-    ]
+    yield "{"
+    if spec.rows_dimension is None:
+        yield array("cuuint64_t", "shape", spec.shape)
+    else:
+        shape = (f"(cuuint64_t){ROWS}" if n == spec.rows_dimension else x for n, x in enumerate(spec.shape))
+        yield f"  const cuuint64_t shape[] = {{{_listed(shape)}}};"
+    yield array("cuuint64_t", "strides", spec.byte_strides)
     yield array("cuuint32_t", "steps", spec.steps)
     if spec.window:
         yield from [array("int", "lower", spec.window.lower), array("int", "upper", spec.window.upper)]

@@ -1,5 +1,6 @@
 """The phases of an export with frozen weights. Each is an ordinary export, with no prepare step."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from heron_tune.schedules.dtypes import INT8
@@ -25,7 +26,16 @@ def packing(export: Export) -> Export | None:
         return None
     kernel = replace(export.kernel, launches=(prepare.launch,), workspaces=(), prepare=None)
     tensors = *export.weight_tensors, Tensor(prepare.packed, (prepare.bytes,), INT8)
-    return replace(export, tensors=tensors, kernel=kernel, weights=())
+    return replace(export, tensors=tensors, kernel=kernel, weights=(), rows=range(0))
+
+
+def packings(exports: Sequence[Export]) -> dict[Tensor, Export]:
+    """Each distinct packed copy that the kernels of one table read, and the export that makes it.
+
+    A copy of a matrix has k contiguous, and only the padding of its rows can differ. So two copies of one
+    name and one size have one layout.
+    """
+    return {x.tensors[-1]: x for x in map(packing, exports) if x}
 
 
 def held_tensors(export: Export) -> list[Tensor]:

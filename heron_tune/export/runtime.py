@@ -15,31 +15,33 @@ from heron_tune.schedules.errors import InputError, JobError
 
 from . import phases
 from .frameworks import AnyFramework, framework_of
-from .manifest import ALIGNMENT, Export, read_export
+from .manifest import ALIGNMENT, Export, read_exports, shape_text
 from .workspaces import ZeroedMemory, beside_any_capture, is_capturing, scratch_and_counters, timeline_of
 
 MOST_BOUND = 4096  # sets of addresses whose launches are kept ready
+MOST_ROW_COUNTS = 4096  # values of a run-time M whose calls are kept ready
 NONE = None, 0  # no scratch, and no owner of it
 
 
 class TunedKernel:
     """`kernel(*inputs, out=None)` puts one call on the current stream, and returns the output."""
 
-    def __init__(self, export: Export) -> None:
-        self._export, self._tensors = export, export.tensors
-        self._inputs = len(export.tensors) - 1
-        self._held: list[int] = []  # the addresses that come before those of a call's own tensors
+    def __init__(self, export: Export, held: "HeldWeights | None" = None, rows: int = 0) -> None:
+        """With `held`, the calls take the inputs that are not weights. `rows` is a run-time M."""
+        self._export, self._weights, self._rows = phases.prepared(export) if held else export, held, rows
+        self._held = held.addresses(export) if held else []  # they come before a call's own tensors
+        self._tensors = self._export.tensors_at(rows)[len(self._held) :]
+        self._inputs = len(self._tensors) - 1
         self._frameworks: dict[type, AnyFramework] = {}
         self._residents: dict[int, Resident] = {}
 
     def __repr__(self) -> str:
-        *inputs, output = (f"{x.name}: {x.dtype.storage}{list(x.shape)}" for x in self._tensors)
+        *inputs, output = (f"{x.name}: {x.dtype.storage}{shape_text(x)}" for x in self._tensors)
         return f"<{self._export.problem}: ({', '.join(inputs)}) -> {output.partition(': ')[2]}>"
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
         if len(inputs) != self._inputs:
-            names = ", ".join(x.name for x in self._tensors[:-1])
-            raise InputError(f"{self._export.problem} takes the inputs ({names}), and got {len(inputs)}")
+            raise self._wrong_count(inputs)
         kind = type(inputs[0])
         if not (framework := self._frameworks.get(kind)):
             framework = self._frameworks[kind] = framework_of(kind)(self._tensors)
@@ -49,57 +51,104 @@ class TunedKernel:
         out = framework.new_output(inputs[0]) if out is None else out
         addresses = framework.addresses((*inputs, out), gpu, stream)
         _owner, scratch = framework.new_scratch(inputs[0], here.scratch.bytes) if here.scratch.bytes else NONE
-        here.launch(self._held + addresses, stream, scratch)
+        here.launch(self._held + addresses, stream, scratch, False, self._rows)
         return out
 
-    def prepare(self, *weights: Any) -> "PreparedKernel":
+    def prepare(self, *weights: Any) -> "TunedKernel":
         """The same kernel over the other inputs, with the weights packed once and for all."""
+        return TunedKernel(self._export, self._hold(weights, [self._export]))
+
+    def _hold(self, weights: Sequence[Any], exports: Sequence[Export]) -> "HeldWeights":
         export = self._export
+        if self._weights:
+            raise InputError("this kernel is already prepared; give other weights to the one that was loaded")
         if not export.weights:
             raise InputError(f"{export.problem} has no frozen weights to prepare; tune it with freeze")
         if len(weights) != len(export.weights):
             names = ", ".join(export.weights)
             raise InputError(f"{export.problem} prepares the weights ({names}), and got {len(weights)}")
-        return PreparedKernel(export, weights)
+        return HeldWeights(exports, weights)
+
+    def _wrong_count(self, inputs: Sequence[Any]) -> InputError:
+        names = ", ".join(x.name for x in self._tensors[:-1])
+        return InputError(f"{self._export.problem} takes the inputs ({names}), and got {len(inputs)}")
 
     def _resident(self, gpu: int) -> "Resident":
+        if self._weights and gpu != self._weights.gpu:
+            name = self._tensors[0].name
+            raise InputError(f"{name} must be on GPU {self._weights.gpu}, with the weights, not on GPU {gpu}")
         return resident(self._export, gpu)
 
 
-class PreparedKernel(TunedKernel):
-    """It owns the packed copy, and keeps alive any weights that its calls still read."""
+class KernelTable(TunedKernel):
+    """The kernels of a range of M. A call takes M from its first input, and runs the kernel for that."""
 
-    def __init__(self, export: Export, weights: Sequence[Any]) -> None:
-        super().__init__(phases.prepared(export))
+    def __init__(self, exports: Sequence[Export], held: "HeldWeights | None" = None) -> None:
+        super().__init__(exports[-1], held)
+        self._exports = exports
+        self._by_rows: dict[int, TunedKernel] = {}
+        self.rows = range(exports[0].rows[0], exports[-1].rows[-1] + 1)
+
+    def __call__(self, *inputs: Any, out: Any = None) -> Any:
+        try:
+            kernel = self._by_rows[inputs[0].shape[0]]
+        except (AttributeError, LookupError, TypeError):
+            kernel = self._kernel_for(inputs)
+        return kernel(*inputs, out=out)
+
+    def prepare(self, *weights: Any) -> "KernelTable":
+        """The same kernels over the other inputs, with the weights packed once and for all."""
+        return KernelTable(self._exports, self._hold(weights, self._exports))
+
+    def _kernel_for(self, inputs: Sequence[Any]) -> TunedKernel:
+        if len(inputs) != self._inputs:
+            raise self._wrong_count(inputs)
+        first, wanted = inputs[0], self._tensors[0]
+        shape = framework_of(type(first))(self._tensors).shape_of(first)
+        if tuple(shape[1:]) != wanted.shape[1:]:
+            raise InputError(f"{wanted.name} must have shape {shape_text(wanted)}, not {list(shape)}")
+        if (rows := shape[0]) not in self.rows:
+            raise InputError(
+                f"{wanted.name} has {rows} rows, and this export is for M from {self.rows[0]} to "
+                f"{self.rows[-1]}; tune and export a wider range"
+            )
+        if not (kernel := self._by_rows.get(rows)):
+            if len(self._by_rows) >= MOST_ROW_COUNTS:
+                self._by_rows.clear()
+            export = next(x for x in self._exports if rows in x.rows)
+            kernel = self._by_rows[rows] = TunedKernel(export, self._weights, rows)
+        return kernel
+
+
+class HeldWeights:
+    """It owns the packed copies of some kernels' weights, and keeps alive the weights that they read."""
+
+    def __init__(self, exports: Sequence[Export], weights: Sequence[Any]) -> None:
+        specs = exports[0].weight_tensors
         # The output comes last, so that a refusal calls each of the weights by its name.
-        framework = framework_of(type(weights[0]))([*export.weight_tensors, export.tensors[-1]])
-        self._gpu, stream = framework.place(weights[0])
-        wanted = zip(weights, export.weight_tensors, strict=True)
-        known = {spec.name: (x, framework.address(x, spec, self._gpu, stream)) for x, spec in wanted}
-        if packing := phases.packing(export):
-            addresses, copy = [address for _, address in known.values()], packing.tensors[-1]
+        framework = framework_of(type(weights[0]))([*specs, exports[0].tensors[-1]])
+        self.gpu, stream = framework.place(weights[0])
+        wanted = zip(weights, specs, strict=True)
+        known = {spec: (x, framework.address(x, spec, self.gpu, stream)) for x, spec in wanted}
+        addresses = [address for _, address in known.values()]
+        for copy, packing in phases.packings(exports).items():
             given = framework.new_scratch(weights[0], copy.bytes)
-            known[copy.name] = resident(packing, self._gpu).run_once(addresses, stream, *given)
+            known[copy] = resident(packing, self.gpu).run_once(addresses, stream, *given)
+        self._held = {x: known[x] for export in exports for x in phases.held_tensors(export)}
+        for export in exports:  # now, so that a first call need load nothing
+            resident(phases.prepared(export), self.gpu)
 
-        held = [known[x.name] for x in phases.held_tensors(export)]
-        self._owners, self._held = [owner for owner, _ in held], [address for _, address in held]
-        self._tensors, self._inputs = self._tensors[len(held) :], self._inputs - len(held)
-        self._residents[self._gpu] = resident(self._export, self._gpu)
-
-    def prepare(self, *weights: Any) -> "PreparedKernel":
-        raise InputError("this kernel is already prepared; give other weights to the one that was loaded")
-
-    def _resident(self, gpu: int) -> "Resident":
-        name = self._tensors[0].name
-        raise InputError(f"{name} must be on GPU {self._gpu}, with the weights, not on GPU {gpu}")
+    def addresses(self, export: Export) -> list[int]:
+        return [self._held[x][1] for x in phases.held_tensors(export)]
 
 
 def load_export(folder: Path) -> TunedKernel:
-    export = read_export(folder)
-    obstacles = [export.obstacle(gpu.hardware) for gpu in all_gpus()]
+    exports = read_exports(folder)
+    neediest = max(exports, key=lambda x: x.least_sms)
+    obstacles = [neediest.obstacle(gpu.hardware) for gpu in all_gpus()]
     if all(obstacles):
         raise InputError(f"{folder}: {obstacles[0]}; tune and export it for that GPU")
-    return TunedKernel(export)
+    return KernelTable(exports) if exports[0].rows else TunedKernel(exports[0])
 
 
 @functools.cache
@@ -132,17 +181,20 @@ class Resident:
             self._kernel = LoadedKernel(dataclasses.replace(export.kernel, workspaces=()))
             self._memory = _zeroed_memory(gpu)  # now, before the caller's allocator has filled the card
 
-    def launch(self, addresses: Sequence[int], stream: int, scratch: int = 0, vetted: bool = False) -> None:
+    def launch(
+        self, addresses: Sequence[int], stream: int, scratch: int = 0, vetted: bool = False, rows: int = 0
+    ) -> None:
         """`scratch` is the address of `self.scratch.bytes` that this call may use, if the caller has any.
 
         With `vetted`, the caller answers for the tensors' alignment and for their not overlapping.
+        `rows` is the value of a run-time M.
         """
         try:
             with self._lock:
                 if int(cu.cuCtxGetCurrent()[1] or 0) == self._handle:
-                    return self._launch(addresses, stream, scratch, vetted)
+                    return self._launch(addresses, stream, scratch, vetted, rows)
                 with self._current():
-                    return self._launch(addresses, stream, scratch, vetted)
+                    return self._launch(addresses, stream, scratch, vetted, rows)
         except CudaError as error:
             raise JobError(f"could not launch the kernel of {self._export.problem}: {error}") from None
 
@@ -164,18 +216,20 @@ class Resident:
             raise JobError(f"could not prepare the weights of {self._export.problem}: {error}") from None
         return owner, output
 
-    def _launch(self, addresses: Sequence[int], stream: int, scratch: int, vetted: bool) -> None:
+    def _launch(self, addresses: Sequence[int], stream: int, scratch: int, vetted: bool, rows: int) -> None:
         if self.scratch.bytes and not scratch:
             scratch = self._kept_for(("scratch", timeline_of(stream)), self.scratch.bytes)
         counters = self._counters.bytes and self._kept_for(timeline_of(stream), self._counters.bytes)
-        key = stream, scratch, counters, *addresses
+        key = stream, scratch, counters, rows, *addresses
         if not (calls := self._bound.get(key)):
+            if (allowed := self._export.rows) and rows not in allowed:
+                raise InputError(f"this kernel is for M from {allowed[0]} to {allowed[-1]}, not {rows}")
             if not vetted:
-                self._vet(addresses)
+                self._vet(addresses, rows)
             if len(self._bound) >= MOST_BOUND:
                 self._bound.clear()
             tensors = {x.name: address for x, address in zip(self._export.tensors, addresses, strict=True)}
-            bound = self._kernel.bind(tensors | self.scratch.at(scratch) | self._counters.at(counters))
+            bound = self._kernel.bind(tensors | self.scratch.at(scratch) | self._counters.at(counters), rows)
             calls = self._bound[key] = [call.on(cu.CUstream(stream)) for call in bound]
         for call in calls:
             call.again()
@@ -185,8 +239,8 @@ class Resident:
             self._kept[user] = self._memory.take(size)
         return self._kept[user]
 
-    def _vet(self, addresses: Sequence[int]) -> None:
-        *inputs, (output, start) = pairs = list(zip(self._export.tensors, addresses, strict=True))
+    def _vet(self, addresses: Sequence[int], rows: int) -> None:
+        *inputs, (output, start) = pairs = list(zip(self._export.tensors_at(rows), addresses, strict=True))
         for tensor, address in pairs:
             if not address or address % ALIGNMENT:
                 name = "out" if tensor is output else tensor.name

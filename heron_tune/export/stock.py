@@ -21,7 +21,7 @@ from heron_tune.support.files import replace_files
 from heron_tune.support.version import __version__
 from heron_tune.trial import Candidate
 
-from .manifest import CUBIN, MANIFEST, Export, manifest_text, read_export
+from .manifest import MANIFEST, Export, manifest_text, read_export
 
 
 def digest_of(*parts: object) -> str:
@@ -45,7 +45,8 @@ def stocked(candidate: Candidate) -> Export:
     export = built(candidate)
     origin = {"family": candidate.family, "knobs": dict(candidate.config)}
     with contextlib.suppress(JobError):  # a read-only library costs only time
-        replace_files({folder / CUBIN: export.kernel.cubin, folder / MANIFEST: manifest_text(export, origin)})
+        cubin, manifest = folder / f"{export.stem}.cubin", folder / MANIFEST
+        replace_files({cubin: export.kernel.cubin, manifest: manifest_text([export], origin)})
     return export
 
 
@@ -66,6 +67,6 @@ def tune_and_stock(workload: Workload, started: float) -> dict[Problem, str]:
         if cases := [x for x in workload.cases if x.problem not in refusals]:
             tune_workload(Workload(workload.settings, cases), runner, Observer(), started)
     for task in tasks:
-        if record := Library().best(task, workload.settings.cache):
-            stocked(dataclasses.replace(record.candidate, task=task))
+        for record in Library().table(task, workload.settings.cache):
+            stocked(dataclasses.replace(record.candidate, task=Task(record.problem, task.hardware)))
     return refusals

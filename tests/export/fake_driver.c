@@ -21,8 +21,10 @@ static int attribute(int* x, int which) {
   return 0;
 }
 
-static int launch(const CUlaunchConfig* config, const char* function) {
-  printf("launched %s on stream %zu\n", function, (size_t)config->hStream);
+static int launch(const CUlaunchConfig* config, const char* function, void** arguments) {
+  printf("launched %s on stream %zu", function, (size_t)config->hStream);
+  if (!strncmp(function, "rows", 4)) printf(": %u blocks, M = %d", config->gridDimX, *(int*)arguments[0]);
+  printf("\n");
   return fflush(stdout);
 }
 

@@ -101,7 +101,7 @@ def test_a_users_file_is_not_replaced(exported, tmp_path):
         ("manifest.json", lambda x: x[:200], "it is no manifest"),
         ("manifest.json", lambda _: b"[]", "it is no manifest"),
         ("manifest.json", lambda x: x.replace(b"128", b"129"), "fails its checksum"),
-        ("manifest.json", lambda x: x.replace(b'"format": 1', b'"format": 3'), "format version 3"),
+        ("manifest.json", lambda x: x.replace(b'"format": 1', b'"format": 4'), "format version 4"),
     ],
 )
 def test_a_damaged_export_is_refused(tmp_path, file, damage, message):
