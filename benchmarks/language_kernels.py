@@ -68,6 +68,16 @@ JOBS = {
 }
 
 
+class _Finished(Observer):
+    """Keeps the results of a network's other cases, if one has no working kernel and so fails the run."""
+
+    def __init__(self) -> None:
+        self.results: dict[str, Result] = {}
+
+    def case_finished(self, result: Result) -> None:
+        self.results[result.name] = result
+
+
 def run_job(
     name: str, runner: Runner, racer: Callable[..., Any], settings: Settings, arguments: argparse.Namespace
 ) -> Iterator[Row]:
@@ -106,11 +116,12 @@ def _tuned(
         out_name=tempfile.mkdtemp(prefix=f"{name}-", dir=arguments.logs),
         time_budget=arguments.int4_seconds if is_network else arguments.seconds,
     )
+    finished = _Finished()
     try:
-        results = tune_workload(Workload(settings, cases), runner, Observer(), time.monotonic())
+        tune_workload(Workload(settings, cases), runner, finished, time.monotonic())
     except HeronTuneError as error:
-        return {}, str(error)
-    return {x.name: x for x in results}, "it was not tuned"
+        return finished.results, str(error)
+    return finished.results, "it was not tuned"
 
 
 def ratio(row: Row, *peers: str) -> float | None:

@@ -27,11 +27,11 @@ def test_every_job_has_valid_problems_and_only_picks_jobs_by_their_starts():
 
 
 def test_a_failure_costs_only_its_own_row_and_the_figures_say_so(tmp_path, monkeypatch, capsys):
-    def tune(workload, *_):
-        if workload.cases[0].problem.scales == "block":
-            raise JobError("no kernel worked")
+    def tune(workload, runner, observer, started):
         fields = {"trials": 9, "failed": {}, "family": "hopper", "knobs": {}, "latency_ms": 0.01}
-        return [SimpleNamespace(name=x.name, **fields) for x in workload.cases]
+        for case in workload.cases[:-1]:
+            observer.case_finished(SimpleNamespace(name=case.name, **fields))
+        raise JobError("no kernel worked")
 
     def racer(timeout, function, task, *_):
         future, times = (
@@ -55,7 +55,15 @@ def test_a_failure_costs_only_its_own_row_and_the_figures_say_so(tmp_path, monke
         ["--only", "block-16", "int4-4096x4096", "--json", str(path), "--logs", str(tmp_path)]
     )
     reasons = [x["absent"].get("heron_tune") for x in json.loads(path.read_text())["rows"]]
-    assert reasons == ["no kernel worked", None, None, None, "our kernel is wrong", *[None] * 5]
+    assert reasons == [
+        "no kernel worked",
+        None,
+        None,
+        None,
+        "our kernel is wrong",
+        *[None] * 4,
+        "no kernel worked",
+    ]
     printed = capsys.readouterr().out
     assert "16, over dense cuBLAS: geometric mean 4.00, least 4.00 (2 of 3 shapes)" in printed
-    assert "better int4 peer: geometric mean 2.00, least 2.00 (8 of 9 shapes)" in printed
+    assert "better int4 peer: geometric mean 2.00, least 2.00 (7 of 9 shapes)" in printed

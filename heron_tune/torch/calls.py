@@ -113,7 +113,8 @@ class PackedLinear:
         return self.input.new_empty((*self.input.shape[:-1], self.n))
 
     def by_pytorch(self) -> Any:
-        return functional.linear(self.input, self.weight(), self.bias).contiguous()
+        with torch.autocast(self.input.device.type, enabled=False):  # the output has a kernel's type
+            return functional.linear(self.input, self.weight(), self.bias).contiguous()
 
     def problem(self) -> Problem | None:
         layout, dtype = self.checked_layout(), _HALF_TYPES[self.input.dtype]

@@ -122,6 +122,8 @@ def test_a_cast_converts_the_scales_or_leaves_the_layer_as_it_is():
     layer, x = layer_of(), torch.randn(4, 96)
     before, expected = copy.deepcopy(layer.state_dict()), layer(x)
     assert expected.dtype == torch.float32
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(layer(x), expected)
     for cast in (
         layer.float,
         layer.double,
