@@ -22,6 +22,7 @@ from heron_tune.schedules.dtypes import BFLOAT16, FLOAT8
 from heron_tune.schedules.ops.problem import Problem
 from heron_tune.schedules.task import Task
 from heron_tune.support.files import replace_files
+from heron_tune.support.process import keep_torch_out
 from heron_tune.trial import Candidate
 from heron_tune.tuning.progress import Observer
 from heron_tune.tuning.target import open_runner
@@ -82,16 +83,22 @@ def run_job(
     name: str, runner: Runner, racer: Callable[..., Any], settings: Settings, arguments: argparse.Namespace
 ) -> Iterator[Row]:
     """`racer(timeout, function, *args)` gives the future of a call in the races' process."""
-    from heron_tune.measure.build.compiler import build_kernel  # TVM loads here while the workers start
-
     problems = [dataclasses.replace(x, dependent_launch=arguments.dependent_launch) for x in JOBS[name]]
-    tasks = {str(x): Task(x, runner.hardware) for x in problems}
-    ready = racer(PREPARE_TIMEOUT, cold_race.prepare, list(tasks.values()), arguments.gemlite)
+    tasks = [Task(x, runner.hardware) for x in problems]
+    ready = racer(PREPARE_TIMEOUT, cold_race.prepare, tasks, arguments.gemlite)
+    from heron_tune.measure.build.compiler import build_kernel  # TVM loads while that process starts
+
     results, reason = _tuned(name, problems, runner, settings, arguments)
     ready.exception()  # if it failed, so will the races, which say why
-    for key, task in tasks.items():
-        row: Row = {"job": name, "problem": key, "args": task.problem.args, "times": {}, "absent": {}}
-        if not (result := results.get(key)):
+    for task in tasks:
+        row: Row = {
+            "job": name,
+            "problem": str(task.problem),
+            "args": task.problem.args,
+            "times": {},
+            "absent": {},
+        }
+        if not (result := results.get(_case_name(task.problem))):
             yield row | {"absent": {OURS: reason}}
             continue
         row |= {field: getattr(result, field) for field in ("trials", "failed", "family", "knobs")}
@@ -110,7 +117,9 @@ def _tuned(
 ) -> tuple[dict[str, Result], str]:
     """A network's time goes where count times latency is greatest, so the counts even its cases out."""
     is_network = len(problems) > 1
-    cases = [Case(str(x), x, min(max(128 // x.args[0], 1), 4) if is_network else None) for x in problems]
+    cases = [
+        Case(_case_name(x), x, min(max(128 // x.args[0], 1), 4) if is_network else None) for x in problems
+    ]
     settings = dataclasses.replace(
         settings,
         out_name=tempfile.mkdtemp(prefix=f"{name}-", dir=arguments.logs),
@@ -122,6 +131,10 @@ def _tuned(
     except HeronTuneError as error:
         return finished.results, str(error)
     return finished.results, "it was not tuned"
+
+
+def _case_name(problem: Problem) -> str:
+    return "x".join(map(str, problem.args))
 
 
 def ratio(row: Row, *peers: str) -> float | None:
@@ -226,4 +239,5 @@ def main(given: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    keep_torch_out()
     main()

@@ -131,7 +131,12 @@ def _looked_up(call: Call, device: Any) -> tuple[kernels.Kernel | None, float]:
     is_dense = all(x.layout is torch.strided for x in tensors_of(call).values())
     if not (is_dense and (hardware := kernels.hardware_of(device)) and (problem := call.problem())):
         return None, math.inf
-    if not (candidate := kernels.best_known(problem, hardware)):
+    cache = "cold" if problem.weight_dtype else "warm"  # a model that is worth quantising outgrows L2
+    if problem.op == "gemm":
+        candidate = kernels.RowDispatcher(problem, device, cache).candidate_for(problem.args[0])
+    else:
+        candidate = kernels.best_known(problem, hardware, cache)
+    if not candidate:
         return None, time.monotonic() + LOOK_AGAIN
     try:
         return kernels.kernel_of(candidate, device), math.inf

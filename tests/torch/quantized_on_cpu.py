@@ -13,7 +13,13 @@ import heron_tune
 from heron_tune import InputError
 from heron_tune.config import load_workload
 from heron_tune.quantization.pytorch import as_tensor
-from heron_tune.torch import QuantizedLinear, load_quantized, ops, quantize, quantized_workload
+from heron_tune.schedules.hardware import preset
+from heron_tune.schedules.ops.problem import Problem
+from heron_tune.schedules.task import Task
+from heron_tune.store.library import Library
+from heron_tune.torch import QuantizedLinear, kernels, load_quantized, ops, quantize, quantized_workload
+from heron_tune.trial import Candidate
+from tests.helpers import record_of
 from tests.quantization import plain
 from tests.torch.stand_ins import close, fresh, half, ran  # noqa: F401 (fixtures)
 
@@ -71,6 +77,23 @@ def test_any_input_reaches_the_kernel_for_its_rows(ran, name, x):
     close(layer(x), functional.linear(x, layer.weight, layer.bias))
     problem = f"gemm [{x.numel() // 96}, 96, 24] float16 weights=int4/32 zero_points +bias"
     assert list(map(str, ran)) == ([problem] if x.numel() else [])
+
+
+def test_the_librarys_kernel_for_a_range_serves_every_m_in_it(monkeypatch):
+    layer, chosen = layer_of("awq"), []
+    monkeypatch.setattr(kernels, "hardware_of", lambda _: preset("h100"))
+    monkeypatch.setattr(kernels, "kernel_of", lambda x, _: lambda *_: chosen.append(x.family))
+    (case,) = load_workload(quantized_workload(layer, (1, 64)), {}).cases
+    for name, problem in {
+        "few": case.problem.with_rows(1, 8),
+        "many": case.problem.with_rows(9, 64),
+        "dense": Problem("gemm", (64, 96, 24), least_rows=1),
+    }.items():
+        Library().add(record_of(Candidate(Task(problem, preset("h100")), name, {}), 1e-5, cache="cold"))
+    for rows in (1, 8, 9, 64, 65):
+        layer(half(rows, 96))
+    heron_tune.torch.linear(half(3, 11, 96), layer.weight)
+    assert chosen == ["few", "few", "many", "many", "dense"]
 
 
 def test_with_no_kernel_it_says_once_how_to_tune_and_that_config_has_its_problems(monkeypatch):
