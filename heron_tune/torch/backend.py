@@ -15,6 +15,7 @@ from heron_tune.config import settings_from, values
 from heron_tune.config.settings import KEYS
 
 from . import kernels
+from .attention import fold_repeated_heads
 from .cases import name_of
 from .freezing import compile_frozen
 from .graph import Site, Unfit, sites_in
@@ -27,7 +28,7 @@ logger = logging.getLogger("heron_tune")
 
 DEFAULT_BUDGET = 60.0  # seconds
 # A graph may be the first of several, so it takes no more of the budget than its problems can use.
-OPENING_SECONDS, SECONDS_FOR_EACH = 10.0, 10.0
+OPENING_SECONDS, SECONDS_FOR_EACH, SECONDS_FOR_A_RANGE = 10.0, 10.0, 60.0
 _FLAGS = {"freeze": False, "fuse": True, "retune": False}
 
 
@@ -39,12 +40,14 @@ class Compilation:
         known = torch._inductor.list_options()
         self._inductor = {key: x for key, x in options.items() if key in known}
         own = {key: x for key, x in options.items() if key not in known}
-        given = values.keyed(own, (*_FLAGS, "out", *KEYS))
+        given = values.keyed(own, (*_FLAGS, "max_rows", "out", *KEYS))
         flags = {}
         for key, default in _FLAGS.items():
             with values.located(key):
                 flags[key] = values.flag(given.pop(key, default))
         self._freeze, self._fuse, self._retune = flags.values()
+        with values.located("max_rows"):
+            self._max_rows = None if (most := given.pop("max_rows", None)) is None else values.whole(most)
         self._settings = {"out_name" if key == "out" else key: x for key, x in given.items()}
         if self._settings.get("time_budget") == 0:  # only what the library has
             self.seconds_left = float(self._settings.pop("time_budget"))
@@ -57,6 +60,8 @@ class Compilation:
         self._retuned: set[object] = set()
 
     def __call__(self, module: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if self._fuse:
+            fold_repeated_heads(module)
         if self._freeze and not torch.is_grad_enabled():
             return compile_frozen(module, inputs, functools.partial(self._compile, freezing=True))
         return self._compile(module, inputs)
@@ -72,7 +77,7 @@ class Compilation:
         """Inductor calls this with each inference, forward and backward graph."""
         with torch.utils._python_dispatch._disable_current_modes():
             inductor.record_original_output_strides(module)
-            found = sites_in(module.graph, self._fuse)
+            found = sites_in(module.graph, self._fuse, self._max_rows)
             has_backward = not (keywords.get("is_inference") or keywords.get("is_backward"))
             replaced = self.rewrite(module, found, 1 / 3 if has_backward else 1)
         if any(call.is_channels_last for site in replaced for call in site.calls):
@@ -98,9 +103,9 @@ class Compilation:
             if choice.kernels:
                 rewriter.replace(site, choice.kernels)
         rewriter.finish()
-        outcomes = [
-            choices[x].outcome if isinstance(x, Site) else Outcome(x.label, reason=x.reason) for x in found
-        ]
+        outcomes: list[Outcome] = []
+        for x in found:
+            outcomes += choices[x].outcomes if isinstance(x, Site) else [Outcome(x.label, reason=x.reason)]
         self.outcomes += outcomes
         _outcomes.extend(outcomes)
         if outcomes:
@@ -110,11 +115,14 @@ class Compilation:
     def _choose(self, sites: Sequence[Site], share: float) -> list[Choice]:
         if not (hardware := kernels.hardware_of(device := sites[0].device)):
             reason = f"it is on {device}, which is no GPU that heron-tune can use"
-            return [Choice(Outcome(name_of(x), x.flops, reason=reason)) for x in sites]
+            return [Choice([Outcome(name_of(x), x.flops, reason=reason)]) for x in sites]
         with contextlib.closing(Selection(sites, hardware, self._settings)) as selection:
             problems = [x for x in selection.untuned(self._retune) if (x, device) not in self._retuned]
             if problems and self.seconds_left > 0:
-                started, enough = time.monotonic(), OPENING_SECONDS + SECONDS_FOR_EACH * len(problems)
+                started = time.monotonic()
+                enough = OPENING_SECONDS + sum(
+                    SECONDS_FOR_A_RANGE if x.rows else SECONDS_FOR_EACH for x in problems
+                )
                 selection.tune(problems, min(self.seconds_left * share, enough), self._retune)
                 self.seconds_left -= time.monotonic() - started
                 self._retuned |= {(x, device) for x in problems}

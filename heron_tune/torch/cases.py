@@ -10,7 +10,8 @@ from heron_tune.schedules.ops.problem import Problem
 from heron_tune.store.logs.record import problem_fields
 
 from .graph import Site
-from .graph.views import is_frozen, is_input, under_views, value_of
+from .graph.symbols import is_symbolic
+from .graph.views import is_frozen, is_input, origins_of, shape_of, under_views, value_of
 
 _PLAIN = {
     "add",
@@ -36,7 +37,15 @@ def cases_of(sites: Sequence[Site], wanted: Container[Problem] | None = None) ->
     calls = [x for site in sites for x in site.calls if wanted is None or x.problem in wanted]
     counts, labels = Counter(x.problem for x in calls), {x.problem: x.label for x in calls}
     problems = sorted(counts, key=lambda x: -counts[x] * operator_of(x).flops(x))
-    return {_name(x, labels[x]): problem_fields(x) | {"count": counts[x]} for x in problems}
+    return {_name(x, labels[x]): _case(x) | {"count": counts[x]} for x in problems}
+
+
+def _case(problem: Problem) -> dict[str, Any]:
+    fields = problem_fields(problem)
+    if least := fields.pop("least_rows", 0):
+        *experts, most, depth, columns = problem.args
+        fields["args"] = [*experts, [least, most], depth, columns]
+    return fields
 
 
 def name_of(site: Site) -> str:
@@ -56,5 +65,6 @@ def _name(problem: Problem, label: str) -> str:
 def cache_mode(sites: Sequence[Site], hardware: Hardware) -> str:
     """Weights that outgrow L2 come from device memory on every call."""
     read = {under_views(x.node)[0] for site in sites for call in site.calls for x in call.sources}
-    weights = [value_of(x) for x in read if is_frozen(x) or is_input(x)]
+    read = {x for x in read if is_frozen(x) or is_input(under_views(origins_of(x)[0])[0])}
+    weights = [value_of(x) for x in read if not is_symbolic(*shape_of(x))]
     return "cold" if sum(x.numel() * x.element_size() for x in weights) > hardware.l2_bytes else "warm"

@@ -7,12 +7,13 @@ import torch
 from torch._inductor import ir
 from torch._inductor.lowering import register_lowering
 from torch._inductor.select_algorithm import extern_kernels
+from torch.utils._sympy.functions import FloorDiv
 
 from heron_tune.export.manifest import ALIGNMENT
 from heron_tune.export.stock import digest_of
 
-from .graph.layouts import Layout
-from .graph.sites import Call
+from .graph.calls import Call
+from .graph.layouts import Layout, row_major
 from .graph.views import shape_of, value_of
 from .kernels import Kernel
 
@@ -53,15 +54,47 @@ class Launcher:
 
     def lowered(self, inputs: Sequence[Any]) -> Any:
         """As a direct call with a buffer of Inductor's own, which halves the host's time."""
+        return self._lowered(inputs, self._wanted, self._shape)
+
+    def _lowered(self, inputs: Sequence[Any], strides: Sequence[Any], shape: Sequence[Any]) -> Any:
         kernel = ir.ExternKernel
         given = [
             kernel.require_exact_strides(kernel.realize_input(x), y)
-            for x, y in zip(inputs, self._wanted, strict=True)
+            for x, y in zip(inputs, strides, strict=True)
         ]
-        layout = ir.FixedLayout(self._device, self._dtype, [*self._shape], [*self._strides])
+        layout = ir.FixedLayout(self._device, self._dtype, [*shape], [*self._strides])
         return ir.TensorBox.create(
             ir.ExternKernelOut(layout, given, python_kernel_name=f"extern_kernels.{self.name}")
         )
+
+
+class RangeLauncher(Launcher):
+    """For symbolic rows. It gives a matrix, and its kernel takes any number of rows."""
+
+    def __init__(self, call: Call, kernel: Kernel) -> None:
+        super().__init__(call, kernel)
+        *_, self._depth, self._columns = call.problem.args
+        self._strides = self._columns, 1
+        self._orders = [x.order or [] for x in call.sources]
+        self._permutations = [None if x == sorted(x) else x for x in self._orders]
+        self.name = f"heron_tune_{digest_of(call.problem, self._orders, self._device)}"
+
+    def __call__(self, *inputs: Any, out: Any = None) -> Any:
+        dense = []
+        for x, order in zip(inputs, self._permutations, strict=True):
+            x = x.permute(order) if order else x
+            is_fit = x.is_contiguous() and not x.data_ptr() % ALIGNMENT
+            dense.append(x if is_fit else x.clone(memory_format=torch.contiguous_format))
+        out = self.new_output(inputs) if out is None else out
+        self._kernel(dense, out)
+        return out
+
+    def new_output(self, inputs: Sequence[Any]) -> Any:
+        return inputs[0].new_empty((inputs[0].numel() // self._depth, self._columns), dtype=self._dtype)
+
+    def lowered(self, inputs: Sequence[Any]) -> Any:
+        strides = [row_major(x.get_size(), order) for x, order in zip(inputs, self._orders, strict=True)]
+        return self._lowered(inputs, strides, (FloorDiv(inputs[0].get_numel(), self._depth), self._columns))
 
 
 def with_strides(tensor: Any, strides: Sequence[int]) -> Any:

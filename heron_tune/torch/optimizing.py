@@ -37,6 +37,8 @@ def optimize(
     fuse: bool = True,
     retune: bool = False,
     freeze: bool = False,
+    dynamic: bool = False,
+    max_rows: int | None = None,
     **settings: Any,
 ) -> Any:
     """A copy of `model` that shares its tensors, and is compiled with the backend "heron_tune".
@@ -44,12 +46,13 @@ def optimize(
     `example_inputs` is a tensor, a tuple of arguments or a dictionary of keywords. The products that they
     give rise to are tuned within `time_budget` seconds, except those that the kernel library has, unless
     `retune`. With `fuse`, a kernel takes over the pointwise steps after its product. With `freeze`, the
-    weights must never change. `settings` are as for `heron_tune.tune`. The copy's `heron_tune_report` says
-    what became of each product.
+    weights must never change. With `dynamic`, the inputs' sizes are symbolic, and a product's kernels take
+    up to `max_rows` rows. `settings` are as for `heron_tune.tune`. The copy's `heron_tune_report` says what
+    became of each product.
     """
     _require_module(model, "optimize")
     options = {"time_budget": time_budget, "fuse": fuse, "retune": retune, "freeze": freeze}
-    compilation = Compilation(_FAITHFUL_KERNELS | settings | options)
+    compilation = Compilation(_FAITHFUL_KERNELS | settings | options | {"max_rows": max_rows})
     optimized = _sharing_tensors(model)
     optimized.heron_tune_report = Report()
     tensors = [*model.parameters(), *filter(torch.is_tensor, pytree.tree_leaves(example_inputs))]
@@ -57,7 +60,7 @@ def optimize(
         logger.warning("Nothing to tune: the model is not on a GPU that heron-tune can use.")
         return optimized
 
-    call, expected = _Compiled(compilation), _tried(model, example_inputs, _plain_call)
+    call, expected = _Compiled(compilation, dynamic), _tried(model, example_inputs, _plain_call)
     try:
         fault = _difference(_tried(model, example_inputs, call), expected)
     except Exception as error:  # the model itself has just run, so the fault is the compiler's
@@ -74,7 +77,14 @@ def optimize(
 
 
 def workload(
-    model: Any, example_inputs: Any, gpu: str = "h100", *, fuse: bool = True, freeze: bool = False
+    model: Any,
+    example_inputs: Any,
+    gpu: str = "h100",
+    *,
+    fuse: bool = True,
+    freeze: bool = False,
+    dynamic: bool = False,
+    max_rows: int | None = None,
 ) -> dict[str, Any]:
     """The cases that the backend would tune for inference, as a config for `heron_tune.tune`.
 
@@ -83,12 +93,12 @@ def workload(
     _require_module(model, "workload")
     hardware, listing = (
         preset(settings_from({"gpu": gpu}).gpu or gpu),
-        _Listing({"fuse": fuse, "freeze": freeze}),
+        _Listing({"fuse": fuse, "freeze": freeze, "max_rows": max_rows}),
     )
     if any(x.is_meta for x in model.parameters()):  # Inductor would fold all of such a graph away
         model, listing.has_values = _with_memory(model), False
         example_inputs = pytree.tree_map_only(torch.Tensor, _unfilled, example_inputs)
-    _tried(model, example_inputs, _Compiled(listing))
+    _tried(model, example_inputs, _Compiled(listing, dynamic))
     if not listing.sites:
         reasons = "".join(f"; {x}" for x in dict.fromkeys(x.reason for x in listing.unfit))
         raise InputError(f"the model has no product to tune{reasons}")
@@ -127,7 +137,12 @@ def _with_memory(model: Any) -> Any:
 
 
 def _unfilled(like: Any) -> Any:
-    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype)
+    shape, strides = ([*map(_example_of, x)] for x in (like.shape, like.stride()))
+    return torch.empty_strided(shape, strides, dtype=like.dtype)
+
+
+def _example_of(size: Any) -> int:
+    return size if isinstance(size, int) else int(size.node.hint)
 
 
 def _plain_call(model: Any, /, *args: Any, **keywords: Any) -> Any:
@@ -137,11 +152,11 @@ def _plain_call(model: Any, /, *args: Any, **keywords: Any) -> Any:
 class _Compiled:
     """`_plain_call`, compiled for each new shape or state of the model, up to Dynamo's limit."""
 
-    def __init__(self, compilation: Compilation) -> None:
+    def __init__(self, compilation: Compilation, dynamic: bool) -> None:
         # Dynamo keeps its graphs, and counts them, with the code object.
         own = types.FunctionType(_plain_call.__code__.replace(), globals())
-        # A graph for symbolic sizes has none of our kernels, and would take the example's calls over too.
-        self._compiling = torch.compile(own, backend=compilation, dynamic=False)
+        # Left to itself, Dynamo would make sizes symbolic after tuning is over, for the example's calls too.
+        self._compiling = torch.compile(own, backend=compilation, dynamic=bool(dynamic))
         self._running = torch._dynamo.run(own)
 
     def __call__(self, model: Any, /, *args: Any, **keywords: Any) -> Any:

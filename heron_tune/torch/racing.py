@@ -4,13 +4,18 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
+from heron_tune.schedules.dtypes import FLOAT8
 from heron_tune.schedules.errors import JobError
 from heron_tune.schedules.ops import operator_of
+from heron_tune.schedules.ops.problem import Problem, Shape, Tensor
 
+from .dispatch import pytorch_kernel
+from .graph.reads import Source
 from .graph.sites import Site
-from .graph.views import FxNode, is_input, shape_of, under_views, value_of
+from .graph.views import FxNode, is_input, origins_of, shape_of, under_views, value_of
 from .kernels import Kernel
 from .launcher import Launcher, with_strides
 
@@ -19,7 +24,7 @@ LONGEST = 0.2  # seconds of replays, beyond which there are fewer rounds
 COLD_SWEEPS = 8  # of L2 between two uses of a weight; with few, some of it stays there
 AGREEMENT = 2e-2  # in norm; PyTorch rounds between steps
 
-Tensors: TypeAlias = dict[FxNode, Any]
+Tensors: TypeAlias = dict[Any, Any]  # by node, or by a kernel's input
 
 
 class Race:
@@ -46,8 +51,9 @@ class Race:
         rival, launchers = self.compile_rival(), [*map(Launcher, self._site.calls, kernels)]
 
         def ours(tensors: Tensors) -> Any:
+            output = None  # of the call before
             for call, launcher in zip(self._site.calls, launchers, strict=True):
-                output = tensors[call.nodes[0]] = launcher(*(tensors[x.node] for x in call.sources))
+                output = launcher(*(tensors.get(x, output) for x in call.sources))
             return output
 
         def theirs(tensors: Tensors) -> Any:
@@ -56,20 +62,19 @@ class Race:
         with torch.no_grad():
             rounds = self._inputs(cold)
             expected = self._module(*(rounds[0][x] for x in self._leaves))
-            expected, found = torch.cat(expected, -1).float(), ours(dict(rounds[0])).float()
-            if not (found - expected).norm() <= AGREEMENT * expected.norm():
-                raise JobError("its kernel's result differs from PyTorch's")
-            del expected, found
-            first, second = timed([lambda x: ours(dict(x)), theirs], rounds, self._site)
+            _require_agreement(ours(rounds[0]), torch.cat(expected, -1))
+            del expected
+            first, second = timed([ours, theirs], rounds, self._site)
         return first, second
 
     def _extracted(self) -> tuple[Any, list[FxNode]]:
         """The nodes that the site replaces as a module, and the nodes that it takes as arguments."""
         graph, copies, leaves = torch.fx.Graph(), {}, []
+        read = {x for node in self._sources for x in origins_of(node)} - self._own
 
         def copy(node: FxNode) -> FxNode:
             if node not in copies:
-                if is_input(node) or (node in self._sources and node not in self._own):
+                if is_input(node) or node in read:
                     leaves.append(node)
                     with graph.inserting_before(None):
                         copies[node] = graph.placeholder(node.name)
@@ -83,39 +88,104 @@ class Race:
         return torch.fx.GraphModule({}, graph), leaves[::-1]
 
     def _empty(self, node: FxNode) -> Any:
+        """`_scaled_mm` insists on the strides that it has in the graph."""
         value, source = value_of(node), self._sources.get(node)
-        strides = source.strides if source else value.stride()
+        strides = source.strides if source and self._site.problems[0].in_dtype != FLOAT8 else value.stride()
         return torch.empty_strided(value.shape, strides, dtype=value.dtype, device=value.device)
 
     def _inputs(self, cold: bool) -> list[Tensors]:
         """For successive calls. With a cold cache each has its own weights, and all share the activations."""
-        device, random = self._site.device, torch.Generator(self._site.device).manual_seed(0)
-        spreads = {
-            source.node: tensor.spread
+        random = _Random(self._site.device)
+        roles = {
+            origin: (call.problem, tensor)
             for call in self._site.calls
             for source, tensor in zip(
                 call.sources, operator_of(call.problem).tensors(call.problem), strict=False
             )
+            for origin in origins_of(source.node)
         }
-        spreads |= {x.args[0]: spreads[x] for x in spreads if x not in self._leaves and x not in self._own}
 
         def drawn(node: FxNode) -> Any:
-            values = torch.empty(shape_of(node), dtype=value_of(node).dtype, device=device)
-            if spread := spreads.get(node, 1.0):
-                return with_strides(values.normal_(0, spread, generator=random), self._empty(node).stride())
-            return with_strides(values.uniform_(1.1, 1.3, generator=random), self._empty(node).stride())
+            shape, dtype = shape_of(node), value_of(node).dtype
+            values = random.like(*roles[node], shape, dtype) if node in roles else random.reals(shape, dtype)
+            return with_strides(values, self._empty(node).stride())
 
         weights = [x for x in self._leaves if cold and is_input(under_views(x)[0])]
         size = sum(value_of(x).numel() * value_of(x).element_size() for x in weights)
-        count = min(COLD_SWEEPS * l2_bytes(device) // size + 1, CALLS) if size else 1
         rounds = [{x: drawn(x) for x in self._leaves}]
-        rounds += [rounds[0] | {x: drawn(x) for x in weights} for _ in range(count - 1)]
-        for tensors in rounds:  # what is left are slices of a weight that our kernels take apart
-            for node, source in self._sources.items():
-                if node not in tensors and node not in self._own:
-                    part = node.target(tensors[node.args[0]], *node.args[1:])
-                    tensors[node] = with_strides(part, source.strides)
-        return rounds
+        rounds += [
+            rounds[0] | {x: drawn(x) for x in weights} for _ in range(_copies(size, random.device) - 1)
+        ]
+        given = [x for call in self._site.calls for x in call.sources if x.node not in self._own]
+        return [tensors | {x: _as_given(x, tensors) for x in given} for tensors in rounds]
+
+
+def _as_given(source: Source, tensors: Tensors) -> Any:
+    """Only the graph's inputs would be copied on each call. Inductor writes the rest as a kernel wants it."""
+    node = source.node
+    value = tensors[node] if node in tensors else node.target(*torch.fx.map_arg(node.args, tensors.get))
+    is_an_input = under_views(origins_of(node)[0])[0].op == "placeholder"
+    return value if is_an_input else with_strides(value, source.strides)
+
+
+def raced_rows(rows: range) -> int:
+    """The middle of a range. cuBLAS takes block scales only for a multiple of four rows."""
+    middle = rows[len(rows) // 2]
+    return min(middle + -middle % 4, rows[-1])
+
+
+def race_in_range(site: Site, rows: int, kernels: Sequence[Kernel], cold: bool) -> tuple[float, float]:
+    """As `Race.run`, for a kernel of a range, against the operators that would run in its place."""
+    (problem,), random = site.problems, _Random(site.device)
+    operator, static = operator_of(problem), problem.at_rows(rows)
+    *inputs, output = tensors = operator.tensors(static)
+    weights = [x for x in inputs if cold and x.name in operator.weights(problem)]
+    rounds = [{x: random.like(static, x) for x in tensors}]
+    copies = _copies(sum(x.bytes for x in weights), site.device)
+    rounds += [rounds[0] | {x: random.like(static, x) for x in weights} for _ in range(copies - 1)]
+
+    def way(run: Kernel) -> Callable[[Tensors], Any]:
+        return lambda given: run([given[x] for x in inputs], given[output])
+
+    ways, results = [way(*kernels), way(pytorch_kernel(problem))], []
+    with torch.no_grad():
+        for run in ways:
+            run(rounds[0])
+            results.append(rounds[0][output].clone())
+            rounds[0][output].zero_()
+        _require_agreement(*results)
+        first, second = timed(ways, rounds, site)
+    return first, second
+
+
+class _Random:
+    """Tensors like those on which kernels are tuned."""
+
+    def __init__(self, device: Any) -> None:
+        self.device, self._generator = device, torch.Generator(device).manual_seed(0)
+
+    def like(self, problem: Problem, tensor: Tensor, shape: Shape | None = None, dtype: Any = None) -> Any:
+        if tensor.dtype.is_integer:  # offsets, which must be valid
+            given = operator_of(problem).structured_inputs(problem, np.random.default_rng(0))
+            return torch.as_tensor(given[tensor.name], device=self.device)
+        shape, dtype = tensor.shape if shape is None else shape, dtype or getattr(torch, tensor.dtype.storage)
+        return self.reals(shape, dtype, tensor.spread)
+
+    def reals(self, shape: Shape, dtype: Any, spread: float = 1.0) -> Any:
+        """With no spread, they are scales."""
+        values = torch.empty(shape, dtype=dtype if dtype.itemsize > 1 else torch.float16, device=self.device)
+        if spread:
+            return values.normal_(0, spread, generator=self._generator).to(dtype)
+        return values.uniform_(1.1, 1.3, generator=self._generator).to(dtype)
+
+
+def _copies(weight_bytes: int, device: Any) -> int:
+    return min(COLD_SWEEPS * l2_bytes(device) // weight_bytes + 1, CALLS) if weight_bytes else 1
+
+
+def _require_agreement(found: Any, expected: Any) -> None:
+    if not (found.float() - expected.float()).norm() <= AGREEMENT * expected.float().norm():
+        raise JobError("its kernel's result differs from PyTorch's")
 
 
 def l2_bytes(device: Any) -> int:

@@ -11,9 +11,9 @@ from torch._inductor.pattern_matcher import stable_topological_sort
 from .graph.layouts import dense_order
 from .graph.reads import Source
 from .graph.sites import Site
-from .graph.views import FxNode, aten, fake_like, is_frozen, shape_of, value_of
+from .graph.views import FxNode, aten, fake_like, is_frozen, new_node, shape_of, strides_of, value_of
 from .kernels import Kernel
-from .launcher import Launcher, has_strides, with_strides
+from .launcher import Launcher, RangeLauncher, has_strides, with_strides
 
 
 class Rewriter:
@@ -27,12 +27,14 @@ class Rewriter:
 
     def replace(self, site: Site, kernels: Sequence[Kernel]) -> None:
         for call, kernel in zip(site.calls, kernels, strict=True):
-            launcher = Launcher(call, kernel)
+            launcher = (RangeLauncher if call.problem.rows else Launcher)(call, kernel)
             launcher.register()
             inputs = [*map(self._input, call.sources)]
             with self._graph.inserting_before(call.nodes[0]):
                 output = self._add(torch.ops.heron_tune.fused_product.default, inputs, launcher.name)
                 self._calls.append(output)
+                if call.problem.rows:
+                    output = self._add(aten.reshape.default, output, call.sizes)
                 self._hand_out(output, call.nodes)
 
     def finish(self) -> None:
@@ -50,11 +52,11 @@ class Rewriter:
     def _hand_out(self, output: FxNode, nodes: Sequence[FxNode]) -> None:
         start = 0
         for node in nodes:
-            value, new = value_of(node), output
+            shape, new = shape_of(node), output
             if len(nodes) > 1:
-                new = self._add(aten.slice.Tensor, output, 1, start, start := start + value.shape[1])
-            elif (order := dense_order(value.shape, value.stride())) and not has_strides(
-                value, value_of(new).stride()
+                new = self._add(aten.slice.Tensor, output, -1, start, start := start + shape[-1])
+            elif (order := dense_order(shape, strides_of(node))) and order != dense_order(
+                shape, strides_of(new)
             ):
                 # Other readers see the strides that they did. Inductor copies only for those that care.
                 moved = self._add(aten.permute.default, output, order)
@@ -83,10 +85,7 @@ class Rewriter:
     def _constant(self, node: FxNode) -> Any:
         if node.op == "get_attr":
             return getattr(self._module, node.target).detach()
-        return node.target(self._constant(node.args[0]), *node.args[1:])
+        return node.target(*torch.fx.map_arg(node.args, self._constant))
 
     def _add(self, operator: Any, *args: Any, **keywords: Any) -> FxNode:
-        node = self._graph.call_function(operator, args, keywords)
-        with value_of(node.all_input_nodes[0]).fake_mode:
-            node.meta["val"] = operator(*torch.fx.map_arg(args, value_of), **keywords)
-        return node
+        return new_node(self._graph, operator, *args, **keywords)

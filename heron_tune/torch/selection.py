@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,13 +24,15 @@ from heron_tune.schedules.task import Task
 from heron_tune.store.library import Library
 from heron_tune.support.files import cache_folder, replace_files
 from heron_tune.support.version import __version__
+from heron_tune.trial import Candidate
 
 from . import kernels
 from .cases import cache_mode, cases_of, name_of
+from .dispatch import by_rows
 from .graph import Site
 from .kernels import Kernel
 from .outcomes import Outcome
-from .racing import Race
+from .racing import Race, race_in_range, raced_rows
 
 logger = logging.getLogger("heron_tune")
 
@@ -41,7 +44,7 @@ _DEFAULTS = {"max_trials": 10**6, "runner": "gpu", "vendor": False}  # the rival
 
 @dataclass(frozen=True)
 class Choice:
-    outcome: Outcome
+    outcomes: Sequence[Outcome]  # one; or for a range of rows, one for each of its kernels
     kernels: Sequence[Kernel] = ()  # none if the site is left to PyTorch
 
 
@@ -57,7 +60,8 @@ class Selection:
             "device_id": self._device.index or 0,
         }
         self._cache = self._settings["cache"]
-        self._races = {x.problems: Race(x) for x in reversed(sites)}
+        static = (x for x in reversed(sites) if not x.problems[0].rows)
+        self._races = {x.problems: Race(x) for x in static if _needs_a_race(x)}
         self._thread = ThreadPoolExecutor(1, "heron-tune-race")
         self._refusals: dict[Problem, str] = {}
 
@@ -66,11 +70,7 @@ class Selection:
 
     def untuned(self, retune: bool) -> list[Problem]:
         problems = dict.fromkeys(x for site in self._sites for x in site.problems)
-        return [
-            x
-            for x in problems
-            if retune or not (kernels.best_known(x, self._hardware) or self._is_refused(x))
-        ]
+        return [x for x in problems if retune or not (self._known(x) or self._is_refused(x))]
 
     def tune(self, problems: Sequence[Problem], seconds: float, retune: bool) -> None:
         """In other processes, on their own tensors, while this one compiles the rivals."""
@@ -106,29 +106,63 @@ class Selection:
                 chosen[site.problems] = self._choose(site)
         return [chosen[x.problems] for x in self._sites]
 
+    def _known(self, problem: Problem) -> list[Candidate]:
+        """The library's kernel, or its kernels for a range."""
+        if problem.rows:
+            return kernels.known_table(problem, self._hardware, self._cache)
+        return [*filter(None, [kernels.best_known(problem, self._hardware, self._cache)])]
+
     def _choose(self, site: Site) -> Choice:
-        outcome = Outcome(name_of(site), site.flops)
-        candidates = [kernels.best_known(x, self._hardware, self._cache) for x in site.problems]
-        if missing := [x for x, found in zip(site.problems, candidates, strict=True) if not found]:
+        outcome, known = Outcome(name_of(site), site.flops), {x: self._known(x) for x in site.problems}
+        if missing := [x for x, found in known.items() if not found]:
             reason = self._refusals.get(
                 missing[0], "the library has no kernel, and there was no time to tune one"
             )
-            return Choice(outcome.left(reason))
+            return Choice([outcome.left(reason)])
+        candidates = [x for problem in site.problems for x in known[problem]]
+        if rows := site.problems[0].rows:
+            return self._choose_by_rows(site, rows, candidates)
+        race = self._races.get(site.problems)
+        return self._judged(outcome, candidates, race.run if race else None)
 
-        path = self._path(candidates, self._cache, torch.__version__)
+    def _choose_by_rows(self, site: Site, rows: range, table: Sequence[Candidate]) -> Choice:
+        """Each kernel has a race of its own, and PyTorch takes the rows of those that lose."""
+        outcomes, winners = list[Outcome](), {}
+        for candidate in {x.task.problem: x for x in table}.values():
+            own = candidate.task.problem.rows or rows
+            served = range(max(own.start, rows.start), min(own.stop, rows.stop))
+            part, middle = site.problems[0].with_rows(served[0], served[-1]), raced_rows(served)
+            race = functools.partial(race_in_range, site, middle) if _needs_a_race(site) else None
+            choice = self._judged(
+                Outcome(str(part), site.flops // rows[-1] * middle), [candidate], race, middle
+            )
+            outcomes += choice.outcomes
+            if choice.kernels:
+                (winners[served],) = choice.kernels
+        return Choice(outcomes, [by_rows(site.problems[0], winners)] if winners else ())
+
+    def _judged(
+        self,
+        outcome: Outcome,
+        candidates: Sequence[Candidate],
+        race: Callable[[Sequence[Kernel], bool], tuple[float, float]] | None,
+        *conditions: object,
+    ) -> Choice:
+        path = self._path(candidates, self._cache, torch.__version__, *conditions)
         try:
-            loaded = [kernels.kernel_of(x, self._device) for x in filter(None, candidates)]
+            loaded = [kernels.kernel_of(x, self._device) for x in candidates]
+            if not race:
+                return Choice([outcome], loaded)
             if not (times := _read(path, us=float, pytorch_us=float)):
-                race = self._thread.submit(self._races[site.problems].run, loaded, self._cache == "cold")
-                ours, theirs = race.result()
+                ours, theirs = self._thread.submit(race, loaded, self._cache == "cold").result()
                 _write(path, times := {"us": ours * 1e6, "pytorch_us": theirs * 1e6}, outcome.problem)
         except Exception as error:  # PyTorch raises many kinds, and none may stop the user's model
             logger.warning("PyTorch runs %s: %s", outcome.problem, error)
-            return Choice(outcome.left(str(error).strip().partition("\n")[0] or repr(error)))
+            return Choice([outcome.left(str(error).strip().partition("\n")[0] or repr(error))])
         outcome = dataclasses.replace(outcome, **times)
         if times["us"] * MARGIN < times["pytorch_us"]:
-            return Choice(outcome, loaded)
-        return Choice(outcome.left("its kernel was no faster"))
+            return Choice([outcome], loaded)
+        return Choice([outcome.left("its kernel was no faster")])
 
     def _is_refused(self, problem: Problem) -> bool:
         if found := _read(self._path(problem), refusal=str):
@@ -137,6 +171,11 @@ class Selection:
 
     def _path(self, *subject: object) -> Path:
         return Library().folder / "races" / f"{digest_of(self._hardware.model, __version__, *subject)}.json"
+
+
+def _needs_a_race(site: Site) -> bool:
+    """Without a kernel of ours, quantised weights would be unpacked whole on every call."""
+    return not site.problems[0].weight_dtype
 
 
 def tune_in_a_worker(workload: Workload) -> dict[Problem, str]:

@@ -15,14 +15,11 @@ from heron_tune.config import load_workload
 from heron_tune.schedules.hardware import preset
 from heron_tune.schedules.ops import operator_of
 from heron_tune.store.library import Library
-from heron_tune.torch import backend, kernels, racing, report, selection, workload
+from heron_tune.torch import kernels, racing, report, selection, workload
 from tests.torch.models import Bottleneck, Decoder, random_graph
-from tests.torch.stand_ins import SLOW, close, fresh, half, ran  # noqa: F401 (fixtures)
+from tests.torch.stand_ins import SLOW, close, fresh, half, inductor, ran  # noqa: F401 (fixtures)
 
 # ruff: noqa: F811 (a fixture's name is also a parameter's)
-
-
-INDUCTORS_LOWERING = backend.Compilation.lower
 
 
 def compiled(model, **options):
@@ -48,9 +45,9 @@ def operations(problem):
 def test_a_decoder_joins_its_projections_and_fuses_its_gate(ran, freeze):
     same_as_eager(Decoder().half().eval(), half(2, 3, 128), freeze=freeze)
     widths = [operator_of(x).shapes(x)[-1][-1] for x in ran]
-    assert widths == [128 + 64 + 64, 128, 192, 192, 128]
-    assert "exp" in operations(ran[2])
-    assert [x.epilogue for x in ran] == [(), ("residual",), (), ("gate",), ("residual",)]
+    assert widths == [128 + 64 + 64, 128, 192, 128]
+    assert str(ran[2]) == "dual_gemm [6, 128, 192] float16"
+    assert [x.epilogue for x in ran] == [(), ("residual",), (), ("residual",)]
 
 
 def test_a_residual_is_left_to_a_norm_that_reads_it_anyway(ran):
@@ -153,18 +150,17 @@ def test_what_is_left_to_pytorch_has_its_reason_in_the_table(ran):
     )
 
 
-def test_inductors_own_code_calls_the_kernels_with_the_strides_that_they_want(ran, monkeypatch):
-    """The graph has nothing else, so that no C++ is compiled."""
-    monkeypatch.setattr(backend.Compilation, "lower", INDUCTORS_LOWERING)
-    monkeypatch.setattr(torch._inductor.config.cpp, "vec_isa_ok", False)  # probing it takes a compiler too
+def test_inductors_own_code_calls_the_kernels_with_the_strides_that_they_want(ran, inductor):
     same_as_eager(lambda a, b: ((a[:, 8:] @ b).relu().T @ b).tanh(), half(8, 16), half(8, 8))
     assert len(ran) == 2
 
 
-def test_symbolic_sizes_run_in_pytorch(ran):
-    x, w = half(4, 8), half(8, 8)
-    close(torch.compile(lambda x: (x @ w).relu(), backend="heron_tune", dynamic=True)(x), (x @ w).relu())
-    assert (ran, reasons()) == ([], ["its sizes are symbolic; compile with dynamic=False"])
+def test_symbolic_weights_run_in_pytorch(ran):
+    x, w = half(4, 8), half(8, 6)
+    close(
+        torch.compile(lambda x, w: (x @ w).relu(), backend="heron_tune", dynamic=True)(x, w), (x @ w).relu()
+    )
+    assert (ran, reasons()) == ([], ["sizes other than its rows are symbolic"])
 
 
 def test_a_wrong_kernel_is_not_used(ran, monkeypatch):

@@ -3,6 +3,9 @@
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.functional import ScalingType
+
+from heron_tune.torch import QuantizedLinear
 
 
 class Decoder(nn.Module):
@@ -111,3 +114,58 @@ def random_graph(rng, steps=9):
         return [seen[x] for x in returned]
 
     return function, inputs
+
+
+def quantized(model, **options):
+    for name, layer in list(model.named_children()):
+        if isinstance(layer, nn.Linear):
+            setattr(model, name, QuantizedLinear.from_linear(layer, group_size=32, **options))
+    return model
+
+
+class Experts(nn.Module):
+    """A mixture of experts, whose rows are sorted by expert on the device."""
+
+    def __init__(self, experts=4, width=32, hidden=48):
+        super().__init__()
+        self.up = nn.Parameter(torch.randn(experts, hidden, width) * width**-0.5)
+        self.down = nn.Parameter(torch.randn(experts, hidden, width) * hidden**-0.5)
+
+    def forward(self, x, chosen):
+        chosen, order = chosen.sort(stable=True)
+        experts = torch.arange(len(self.up), device=x.device)
+        ends = (chosen <= experts[:, None]).sum(1, dtype=torch.int32)
+        hidden = functional.gelu(functional.grouped_mm(x[order], self.up.mT, offs=ends))
+        return functional.grouped_mm(hidden, self.down, offs=ends)[order.argsort()]
+
+
+class Scaled(nn.Module):
+    """An fp8 layer with one of `_scaled_mm`'s kinds of scale. With `recipes`, it calls the second form."""
+
+    def __init__(self, kind, depth, columns, recipes=False):
+        super().__init__()
+        self.kind, self.recipes, steps = kind, recipes, depth // 128
+        self.weight = nn.Buffer((torch.randn(columns, depth) * depth**-0.5).to(torch.float8_e4m3fn))
+        shapes = {"tensor": (1, 1), "row": (columns, 1), "block": (columns // 128, steps + -steps % 4)}
+        self.scales = nn.Buffer(torch.rand(shapes[kind]) + 0.5)
+        self.bias = nn.Buffer(torch.randn(columns).bfloat16()) if kind == "row" else None
+
+    def forward(self, x):
+        if self.kind == "tensor":
+            groups = x.float().view(1, 1, -1)
+        else:
+            groups = x.float().unflatten(1, (-1, 128 if self.kind == "block" else x.shape[1]))
+        scales = groups.abs().amax(-1) / 64
+        a = (groups / scales[..., None]).view(x.shape).to(torch.float8_e4m3fn)
+        scales = scales.T.contiguous().T
+        if not self.recipes:
+            return torch._scaled_mm(a, self.weight.T, scales, self.scales.T, self.bias, None, torch.bfloat16)
+        left, right = _RECIPES[self.kind]  # PyTorch 2.11 cannot trace functional.scaled_mm, which calls this
+        both = [scales], [left], [], [self.scales.T], [right], []
+        return torch.ops.aten._scaled_mm_v2(a, self.weight.T, *both, self.bias, torch.bfloat16)
+
+
+_RECIPES = {
+    "row": (ScalingType.RowWise.value,) * 2,
+    "block": (ScalingType.BlockWise1x128.value, ScalingType.BlockWise128x128.value),
+}

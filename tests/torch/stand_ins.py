@@ -13,6 +13,8 @@ from heron_tune.torch import backend, kernels, ops, racing
 from heron_tune.trial import Candidate
 
 SLOW = 7  # a kernel loses its race if this is its problem's last size
+FIRST_ROWS = 8  # are those of a table's first kernel
+_INDUCTORS_LOWERING = backend.Compilation.lower
 
 
 def as_a_kernel_sees(tensor, wanted):
@@ -28,19 +30,30 @@ def as_a_kernel_sees(tensor, wanted):
 
 def reference_kernel(problem, ran):
     operator = operator_of(problem)
-    *wanted, stored = operator.tensors(problem)
 
     def kernel(inputs, output):
+        static = problem
+        if problem.rows:
+            assert len(output) in problem.rows
+            static = problem.at_rows(len(output))
+        *wanted, stored = operator.tensors(static)
         named = {x.name: as_a_kernel_sees(given, x) for x, given in zip(wanted, inputs, strict=True)}
         assert (output.numel(), output.dtype) == (
             math.prod(stored.shape),
             getattr(torch, stored.dtype.storage),
         )
-        values = operator.reference(problem, named)
+        values = operator.reference(static, named)
         output.as_strided([output.numel()], [1]).copy_(torch.from_numpy(values.reshape(-1)))
         ran.append(problem)
 
     return kernel
+
+
+def two_kernels(problem, gpu, *_):
+    """A range's table."""
+    least, most = problem.rows[0], problem.rows[-1]
+    parts = [(least, FIRST_ROWS), (FIRST_ROWS + 1, most)] if least <= FIRST_ROWS < most else [(least, most)]
+    return [Candidate(Task(problem.with_rows(*x), gpu), "", {}) for x in parts]
 
 
 def interpreted(module, inputs, **_):
@@ -70,12 +83,21 @@ def ran(monkeypatch):
 
     monkeypatch.setattr(kernels, "hardware_of", lambda _: preset("h100"))
     monkeypatch.setattr(kernels, "best_known", lambda x, gpu, *_: Candidate(Task(x, gpu), "", {}))
+    monkeypatch.setattr(kernels, "known_table", two_kernels)
     monkeypatch.setattr(kernels, "kernel_of", lambda x, _: reference_kernel(x.task.problem, problems))
     monkeypatch.setattr(racing, "timed", timed)
     monkeypatch.setattr(racing, "l2_bytes", lambda _: 2**10)
     monkeypatch.setattr(racing.Race, "compile_rival", lambda race: race._module)
     monkeypatch.setattr(backend.Compilation, "lower", lambda _, *args, **kw: interpreted(*args, **kw))
     return problems
+
+
+@pytest.fixture
+def inductor(ran, monkeypatch):
+    """Inductor's own code generation, for a graph with nothing but our kernels, which needs no compiler."""
+    monkeypatch.setattr(backend.Compilation, "lower", _INDUCTORS_LOWERING)
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):  # probing it takes a compiler too
+        yield
 
 
 def half(*shape):

@@ -12,7 +12,8 @@ from heron_tune.schedules.ops.problem import Problem, Shape
 from .layouts import Layout, UnfitError, channels_last_order, dense_order
 from .products import BuiltIn, Product, operand_type
 from .reads import IterationSpace, indexed
-from .views import FxNode, aten, is_frozen, operator_of, shape_of, value_of
+from .symbols import is_symbolic
+from .views import FxNode, aten, is_frozen, operator_of, shape_of, strides_of
 
 
 class Slide(NamedTuple):
@@ -25,7 +26,10 @@ class Slide(NamedTuple):
 
 def convolution_product(node: FxNode, channels_last: bool) -> Product:
     """`node` is a convolution, or the one output of a convolution_backward that has no other."""
-    if operator_of(node) is aten.convolution:
+    call = node if operator_of(node) is aten.convolution else node.args[0]
+    if any(is_symbolic(*shape_of(x)) for x in (node, *call.args[:2])):
+        raise UnfitError("its sizes are symbolic; compile with dynamic=False")
+    if call is node:
         image, weight, bias, *geometry, transposed, _, groups = node.args
         convolution = _Convolution(node, _slides(geometry, weight), groups, channels_last)
         return (
@@ -34,7 +38,7 @@ def convolution_product(node: FxNode, channels_last: bool) -> Product:
             else convolution.gather(image, weight, bias)
         )
 
-    gradient, image, weight, _, *geometry, transposed, _, groups, _ = node.args[0].args
+    gradient, image, weight, _, *geometry, transposed, _, groups, _ = call.args
     convolution = _Convolution(node, _slides(geometry, weight), groups, channels_last)
     if node.args[1] == 0:
         return (convolution.gather if transposed else convolution.scatter)(gradient, weight, None)
@@ -73,7 +77,7 @@ class _Convolution:
         built_in, rank, is_last = None, len(taps), self._channels_last
         if self.groups == 1 and len(set(self.slides)) == 1 and (rank == 2 or not is_last):
             order = channels_last_order(rank + 2) if is_last else [*range(rank + 2)]
-            orders = [dense_order(shape_of(x), value_of(x).stride()) for x in (image, weight)]
+            orders = [dense_order(shape_of(x), strides_of(x)) for x in (image, weight)]
             if is_last or (orders == [order, order] and not any(map(is_frozen, (image, weight)))):
                 args = batch, *shape_of(image)[2:], channels, outputs, *taps, *self.slides[0]
                 dims = [space.modes[0], *space.modes[2 : rank + 3]]

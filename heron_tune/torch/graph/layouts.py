@@ -40,6 +40,8 @@ class Layout:
         return coalesced([x for modes in self.dims for x in modes])
 
     def reshaped(self, shape: Sequence[int]) -> Self:
+        if math.prod(shape) != math.prod(self.shape):
+            raise UnfitError("a reshape holds only for some values of its symbolic sizes")
         return type(self)(tuple(split(self.modes, shape)))
 
     def permuted(self, order: Sequence[int]) -> Self:

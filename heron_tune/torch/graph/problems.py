@@ -20,6 +20,7 @@ from heron_tune.schedules.ops.problem import Problem, Shape
 from heron_tune.schedules.task import Task, check_problem
 from heron_tune.schedules.testdata import make_test_data
 
+from .activations import smooth_activation
 from .epilogues import Epilogue
 from .layouts import Layout, Mode, UnfitError
 from .products import Product
@@ -46,6 +47,8 @@ def problem_of(product: Product, epilogue: Epilogue, strides: Shape) -> tuple[Pr
     try:
         if named := _built_in(product, epilogue.value, stored, out_dtype):
             problem, reads = named[0], [*leading, *named[1]]
+        elif not product.is_definable:
+            raise UnfitError("its bias or its output is not of a form that a built-in problem has")
         else:
             problem = _custom(_definition(product, epilogue.value, stored, names), product.dtype, out_dtype)
         check_problem(problem)
@@ -142,6 +145,10 @@ def _built_in(
     names: list[str] = []
     reads: list[Node] = []
     while value != total():
+        if not product.is_definable and (activation := smooth_activation(value)):
+            name, value = activation
+            names.insert(0, name)
+            continue
         for name, step in EPILOGUES.items():
             if len(value.args) != 2 or name in names:
                 continue

@@ -15,7 +15,8 @@ from heron_tune.schedules.ops.problem import Problem, Shape
 
 from .layouts import Layout, Mode, UnfitError, row_major
 from .reads import IterationSpace, in_memory, indexed, is_dense_along
-from .views import FxNode, aten, is_frozen, is_view, operator_of, shape_of, value_of
+from .symbols import is_symbolic
+from .views import FxNode, added, aten, is_frozen, is_view, operator_of, shape_of, strides_of, value_of
 
 MATRIX_PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm}
 
@@ -34,12 +35,13 @@ class Product:
     label: str
     space: IterationSpace
     place: Layout  # of its output in that space
-    factors: tuple[Node, Node]
+    factors: tuple[Node, ...]  # two; or the built-in problem's own inputs, if it is not definable
     value: Node  # of an output, in terms of the sum
     dtype: DType  # of the factors, as tensor cores read them
     built_in: BuiltIn | None = None
     channels_last: bool = False  # whether tensors of its output's shape are to be kept so
     masked: bool = False  # whether zeros stand in for terms that do not exist
+    is_definable: bool = True  # whether a Definition can state it, and so give it any epilogue
 
 
 def operand_type(first: FxNode, second: FxNode, backend: object) -> DType:
@@ -54,27 +56,27 @@ def operand_type(first: FxNode, second: FxNode, backend: object) -> DType:
 
 
 def matrix_product(node: FxNode, may_crop: bool) -> Product:
-    return _matrix_product(node, node.args[-1], _cropped(node) if may_crop else node)
+    result = _cropped(node) if may_crop and not is_symbolic(*shape_of(node)[-1:]) else node
+    return _matrix_product(node, node.args[-1], result, shape_of(result))
 
 
 def matrix_part(node: FxNode, part: FxNode, first: int) -> Product:
     """Some columns of an `mm`, as a product of their own. This adds a slice that nothing reads yet."""
-    weight, bounds = node.args[1], (1, first, first + shape_of(part)[1])
-    with node.graph.inserting_before(node):
-        columns = node.graph.call_function(aten.slice.Tensor, (weight, *bounds))
-    with value_of(weight).fake_mode:
-        columns.meta["val"] = aten.slice.Tensor(value_of(weight), *bounds)
-    return _matrix_product(node, columns, part)
+    if is_symbolic(*shape_of(node.args[1])):
+        raise UnfitError("sizes other than its rows are symbolic")
+    columns = added(node, aten.slice.Tensor, node.args[1], 1, first, first + shape_of(part)[-1])
+    return _matrix_product(node, columns, part, (shape_of(node)[0], shape_of(part)[-1]))
 
 
-def _matrix_product(node: FxNode, b: FxNode, result: FxNode) -> Product:
+def _matrix_product(node: FxNode, b: FxNode, result: FxNode, shape: Shape) -> Product:
     *bias, a, _ = node.args
     dtype = operand_type(a, b, torch.backends.cuda.matmul)
-    space = IterationSpace(shape_of(result), shape_of(a)[-1:])
+    space = IterationSpace(shape, shape_of(a)[-1:])
     *batch, i, j, k = range(len(space.modes))
     place = space.place(*batch, i, j)
+    has_range = not batch and is_symbolic(shape[0])
     factors = (
-        _operand(space, a, space.place(*batch, i, k)),
+        dense_rows(space, a) if has_range else _operand(space, a, space.place(*batch, i, k)),
         _operand(space, b, space.place(*batch, k, j), True),
     )
 
@@ -95,7 +97,17 @@ def _matrix_product(node: FxNode, b: FxNode, result: FxNode) -> Product:
         ):
             built_in = BuiltIn(Problem(op, args, layout=layout), space.modes[:-1], space.modes[j])
             break
+    place = place.reshaped(shape_of(result))
     return Product((result,), f"{op} {list(args)}", space, place, factors, value, dtype, built_in)
+
+
+def dense_rows(space: IterationSpace, node: FxNode) -> Node:
+    """A left operand as a dense matrix of rows, which takes a copy if it lies otherwise."""
+    place = space.place(0, 2).reshaped(shape_of(node))
+    element = _operand(space, node, place)
+    if is_dense_along(element, space.modes[::2]):
+        return element
+    return space.read(node, place, row_major(shape_of(node)))
 
 
 def joined(products: Sequence[Product]) -> Product:
@@ -133,6 +145,8 @@ def _cropped(node: FxNode) -> FxNode:
     while len(node.users) == 1 and operator_of(user := next(iter(node.users))) is aten.slice:
         if user.args[2:3] not in ((), (0,)) or user.args[4:] not in ((), (1,)):  # its start and its step
             break
+        if is_symbolic(*shape_of(node)[:-1]) and shape_of(user)[:-1] != shape_of(node)[:-1]:
+            break
         node = user
     return node
 
@@ -164,7 +178,7 @@ def _operand(space: IterationSpace, node: FxNode, place: Layout, is_weight: bool
         base = base.args[0]
     with contextlib.suppress(UnfitError):
         # Past a copy, the matrix may be one that only a further copy would make readable.
-        matrix = in_memory(base, value_of(base).stride(), views).dims[-2:]
+        matrix = in_memory(base, strides_of(base), views).dims[-2:]
         if all(len(x) <= 1 for x in matrix) and any(x and x[0].stride == 1 for x in matrix):
             return space.read_through(base, views, place)
     return space.read(node, place)

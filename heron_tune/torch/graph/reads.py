@@ -15,7 +15,7 @@ from heron_tune.schedules.elementwise.nodes import Node, constant
 from heron_tune.schedules.ops.problem import Shape
 
 from .layouts import Layout, Mode, UnfitError, coalesced, dense_order, paired, row_major, split
-from .views import DTYPES, FxNode, is_view, shape_of, value_of, viewed
+from .views import DTYPES, FxNode, is_view, shape_of, strides_of, value_of, viewed
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,11 @@ class Source:
     node: FxNode
     strides: Shape  # that the node's tensor must have; it is copied if it has others
     shape: Shape  # of the dense tensor that starts at the same address
+
+    @property
+    def order(self) -> list[int] | None:
+        """Of the node's dimensions in memory, if it has no gaps."""
+        return dense_order(shape_of(self.node), self.strides)
 
 
 def digit(mode: Mode) -> Node:
@@ -62,7 +67,7 @@ class IterationSpace:
         if value_of(base).dtype not in DTYPES:
             raise UnfitError(f"it reads a tensor of {str(value_of(base).dtype).removeprefix('torch.')}")
         with contextlib.suppress(UnfitError):
-            return self._read(base, strides or value_of(base).stride(), views, place)
+            return self._read(base, strides or strides_of(base), views, place)
         node = views[-1] if views else base
         return self._read(node, row_major(shape_of(node)), [], place)
 
@@ -117,13 +122,18 @@ def is_dense_along(element: Node, modes: Sequence[Mode]) -> bool:
     return is_indexed and element.detail.shape == tuple(x.extent for x in modes)
 
 
+def whole(node: FxNode, order: Sequence[int] | None = None) -> Node:
+    """A dense tensor, its dimensions in `order`, that a built-in problem indexes in a way of its own."""
+    return Node("read", (), Source(node, row_major(shape := shape_of(node), order), shape))
+
+
 def indexed(node: FxNode, index: Sequence[Sequence[tuple[Node, int]]], order: Sequence[int] | None) -> Node:
     """A read of a dense tensor, whose dimensions lie in `order`, or else as they do now.
 
     Each dimension is given as one or more parts, and each part as an index and its extent.
     """
     shape = shape_of(node)
-    order = order or dense_order(shape, value_of(node).stride()) or range(len(shape))
+    order = order or dense_order(shape, strides_of(node)) or range(len(shape))
     parts = [x for dim in order for x in index[dim] if x[1] > 1] or [(constant(0), 1)]
     source = Source(node, row_major(shape, order), tuple(extent for _, extent in parts))
     return Node("read", tuple(x for x, _ in parts), source)

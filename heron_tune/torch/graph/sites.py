@@ -1,6 +1,7 @@
 """Decide which kernel takes over which nodes of a graph."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
 from collections import defaultdict
@@ -9,31 +10,30 @@ from dataclasses import dataclass
 from operator import getitem
 from typing import Any
 
-from heron_tune.schedules.ops.problem import Problem, Shape
+from heron_tune.schedules.ops.problem import Problem
 
+from .built_ins import concatenated, concatenation_key, reader_of, with_range
+from .calls import Call, call_of, dual_call
 from .convolutions import convolution_product
 from .epilogues import Epilogue, bare, epilogues_of, is_free_for_inductor
-from .layouts import UnfitError, channels_last_order, dense_order, row_major
-from .problems import problem_of
+from .layouts import UnfitError, dense_order
 from .products import MATRIX_PRODUCTS, Product, joined, matrix_part, matrix_product
-from .reads import Source
-from .views import FxNode, aten, is_input, operator_of, shape_of, under_views, value_of
+from .views import (
+    FxNode,
+    aten,
+    is_input,
+    is_reshape,
+    is_view,
+    is_widening,
+    operator_of,
+    shape_of,
+    strides_of,
+    under_views,
+    value_of,
+)
 
 MOST_JOINED = 4
 JOINED_WIDTH = 64  # each joined weight has a multiple of this many columns, so that tiles stay within one
-
-
-@dataclass(frozen=True)
-class Call:
-    """One kernel's part in a site."""
-
-    label: str
-    problem: Problem
-    sources: tuple[Source, ...]
-    nodes: tuple[FxNode, ...]  # whose values it gives; several lie side by side along its last dimension
-    shape: Shape  # of its output
-    strides: Shape
-    is_channels_last: bool
 
 
 @dataclass(frozen=True)
@@ -60,27 +60,28 @@ class Unfit:
     reason: str
 
 
-def sites_in(graph: Any, fuse: bool = True) -> list[Site | Unfit]:
+def sites_in(graph: Any, fuse: bool = True, max_rows: int | None = None) -> list[Site | Unfit]:
     """Every product of a functional ATen graph, in its order."""
     _split_convolution_gradients(graph)
-    return _Finder(graph, fuse).sites()
+    return _Finder(graph, fuse, max_rows).sites()
 
 
 class _Finder:
-    def __init__(self, graph: Any, fuse: bool) -> None:
+    def __init__(self, graph: Any, fuse: bool, max_rows: int | None) -> None:
         nodes = list(graph.nodes)
-        self._fuse, self._products = fuse, [x for x in nodes if _is_product(x)]
+        self._fuse, self._max_rows, self._products = fuse, max_rows, [x for x in nodes if _is_product(x)]
         # A kernel runs where its last step stood, so it must not move past a write to what it reads.
         self._taken: set[FxNode] = set(itertools.dropwhile(lambda x: not _writes(x), nodes))
         # as_strided sees where elements lie in their storage, which cropping and joining change.
         self._may_restride = not any("as_strided" in str(x.target) for x in nodes)
         # One convolution alone would spend more on changing layouts than it gains.
-        self._channels_last = sum(operator_of(x) not in MATRIX_PRODUCTS for x in self._products) > 1
+        self._channels_last = sum(map(_is_convolution, self._products)) > 1
         self._joinable: dict[Hashable, list[Product]] = defaultdict(list)
 
     def sites(self) -> list[Site | Unfit]:
         found: dict[FxNode, Site | Unfit] = {}
-        for node in reversed(self._products):  # a step that two products feed goes to the later one
+        while self._products:
+            node = self._products.pop()  # a step that two products feed goes to the later one
             try:
                 found[node] = self._site(node)
             except UnfitError as reason:
@@ -88,8 +89,10 @@ class _Finder:
         for group in self._joinable.values():
             for start in range(0, len(group) - 1, MOST_JOINED):
                 with contextlib.suppress(UnfitError):
-                    product = joined(group[::-1][start : start + MOST_JOINED])
-                    found[product.nodes[0]] = _site([product], [_call(product, bare(product))])
+                    parts = group[::-1][start : start + MOST_JOINED]
+                    join = joined if parts[0].is_definable else concatenated
+                    product = with_range(join(parts), self._max_rows)
+                    found[product.nodes[0]] = _site([product], [call_of(product, bare(product))])
                     for node in product.nodes[1:]:
                         del found[node]
         return list(reversed(found.values()))
@@ -97,17 +100,21 @@ class _Finder:
     def _site(self, node: FxNode) -> Site:
         if node in self._taken:
             raise UnfitError("it comes after a write to one of the graph's inputs")
-        if operator_of(node) not in MATRIX_PRODUCTS:
-            product = convolution_product(node, self._channels_last)
-        elif self._fuse and self._may_restride and (gated := self._gated_pair(node)):
+        product, may_join = self._product(node), self._fuse and self._may_restride
+        if may_join and (gated := self._gated_halves(node) or self._dual_with_a_sibling(node, product)):
             return gated
-        else:
-            product = matrix_product(node, self._may_restride)
         call, epilogue = self._fused(product, self._taken)
         self._taken |= epilogue.steps
-        if self._fuse and self._may_restride and epilogue.end is node and (key := _join_key(product)):
+        key_of = _join_key if product.is_definable else concatenation_key
+        if may_join and epilogue.end is node and (key := key_of(product)):
             self._joinable[key].append(product)
         return _site([product], [call])
+
+    def _product(self, node: FxNode) -> Product:
+        if _is_convolution(node):
+            return convolution_product(node, self._channels_last)
+        product = reader(node) if (reader := reader_of(node)) else matrix_product(node, self._may_restride)
+        return with_range(product, self._max_rows)
 
     def _fused(self, product: Product, taken: set[FxNode]) -> tuple[Call, Epilogue]:
         """With the longest epilogue that is worth a kernel's while."""
@@ -115,18 +122,56 @@ class _Finder:
             if is_free_for_inductor(epilogue, taken):
                 break
             with contextlib.suppress(UnfitError):
-                return _call(product, epilogue), epilogue
-        return _call(product, bare(product)), bare(product)
+                return call_of(product, epilogue), epilogue
+        return call_of(product, bare(product)), bare(product)
 
-    def _gated_pair(self, node: FxNode) -> Site | None:
-        """activation(left half) * right half, as in SwiGLU. Two kernels leave no pointwise launch behind."""
-        for first, second in itertools.permutations(_halves(node), 2):
+    def _dual_with_a_sibling(self, node: FxNode, product: Product) -> Site | None:
+        """With an earlier product of the same input."""
+        if not product.built_in or product.built_in.problem.op != "gemm":
+            return None
+        for other in _readers(product.factors[0].detail.node):
+            if other.target is node.target and other in self._products:
+                with contextlib.suppress(UnfitError):
+                    if dual := self._dual([self._product(other), product]):
+                        self._products.remove(other)
+                        return dual
+        return None
+
+    def _gated_halves(self, node: FxNode) -> Site | None:
+        """activation(one half) * the other. Where no dual_gemm states it, two kernels do."""
+        try:
+            halves = [with_range(matrix_part(node, *x), self._max_rows) for x in _halves(node)]
+        except UnfitError:
+            return None
+        return self._dual(halves) or self._gated_pair(halves)
+
+    def _dual(self, products: Sequence[Product]) -> Site | None:
+        """activation(one) * the other, as in SwiGLU."""
+        for gate, gated in itertools.permutations(products, 2):
+            for last, gating in self._named(gated):
+                if len(last.problem.epilogue) > 1 and is_free_for_inductor(gating, self._taken):
+                    continue
+                for first, activation in self._named(gate):
+                    if _is_only_read_in(activation.end, gating) and not activation.steps & gating.steps:
+                        with contextlib.suppress(UnfitError):
+                            call = dual_call(first, last)
+                            self._taken |= gating.steps | activation.steps
+                            return _site(products, [call])
+        return None
+
+    def _named(self, product: Product) -> Iterator[tuple[Call, Epilogue]]:
+        """With each epilogue that is made of named steps, the longest first."""
+        for epilogue in epilogues_of(product, self._taken)[:-1]:
             with contextlib.suppress(UnfitError):
-                products = matrix_part(node, *first), matrix_part(node, *second)
-                last, gating = self._fused(products[1], self._taken)
-                gate, activation = self._fused(products[0], self._taken | gating.steps)
-                is_only_read_there = all(x in gating.steps for x in activation.end.users)
-                if len(activation.steps) > 1 and is_only_read_there:
+                yield call_of(dataclasses.replace(product, is_definable=False), epilogue), epilogue
+
+    def _gated_pair(self, products: Sequence[Product]) -> Site | None:
+        """These leave no pointwise launch behind either, and take any activation."""
+        for first, second in itertools.permutations([x for x in products if x.is_definable], 2):
+            with contextlib.suppress(UnfitError):
+                last, gating = self._fused(second, self._taken)
+                gate, activation = self._fused(first, self._taken | gating.steps)
+                if len(activation.steps) > 1 and all(x in gating.steps for x in activation.end.users):
                     self._taken |= gating.steps | activation.steps
                     return _site(products, [gate, last])
         return None
@@ -134,18 +179,21 @@ class _Finder:
 
 def _site(products: Sequence[Product], calls: Sequence[Call]) -> Site:
     flops = sum(2 * math.prod(x.space.spatial + x.space.reduced) for x in products)
+    if rows := calls[0].problem.rows:
+        flops = flops // products[0].space.spatial[0] * rows[-1]
     return Site(flops, tuple(calls))
 
 
-def _call(product: Product, epilogue: Epilogue) -> Call:
-    shape, order = epilogue.place.shape, None
-    if product.channels_last and epilogue.place == product.place:
-        order = channels_last_order(len(shape))
-    elif len(product.nodes) == 1:
-        order = dense_order(shape, value_of(epilogue.end).stride())
-    problem, sources = problem_of(product, epilogue, strides := row_major(shape, order))
-    nodes = product.nodes if len(product.nodes) > 1 else (epilogue.end,)
-    return Call(product.label, problem, tuple(sources), nodes, shape, strides, product.channels_last)
+def _readers(node: FxNode) -> list[FxNode]:
+    """Through any views."""
+    return [x for user in node.users for x in (_readers(user) if is_view(user) else [user])]
+
+
+def _is_only_read_in(node: FxNode, epilogue: Epilogue) -> bool:
+    return all(
+        x in epilogue.steps or ((is_view(x) or is_widening(x)) and _is_only_read_in(x, epilogue))
+        for x in node.users
+    )
 
 
 def _join_key(product: Product) -> Hashable:
@@ -155,7 +203,7 @@ def _join_key(product: Product) -> Hashable:
         return None
     *bias, _, weight = node.args
     (rows, columns), left = product.space.spatial, product.factors[0]
-    order = dense_order(shape_of(weight), value_of(weight).stride())
+    order = dense_order(shape_of(weight), strides_of(weight))
     if columns % JOINED_WIDTH or not order or any(shape_of(x) != (columns,) for x in bias):
         return None
     if not all(is_input(under_views(x)[0]) for x in (*bias, weight)):
@@ -167,6 +215,8 @@ def _join_key(product: Product) -> Hashable:
 def _halves(node: FxNode) -> list[tuple[FxNode, int]]:
     """If the product is only split into two groups of columns: each, and its first column."""
     split, *others = node.users
+    while not others and split.users and is_reshape(split) and shape_of(split)[-1:] == shape_of(node)[-1:]:
+        split, *others = split.users
     if (
         others
         or operator_of(node) is not aten.mm
@@ -177,16 +227,21 @@ def _halves(node: FxNode) -> list[tuple[FxNode, int]]:
     if (
         len(split.meta["val"]) != 2
         or [x.args[1] for x in parts] != [0, 1]
-        or split.args[2:] not in ((1,), (-1,))
+        or split.args[2:] not in ((len(shape_of(parts[0])) - 1,), (-1,))
     ):
         return []
-    return [(parts[0], 0), (parts[1], shape_of(parts[0])[1])]
+    return [(parts[0], 0), (parts[1], shape_of(parts[0])[-1])]
 
 
 def _is_product(node: FxNode) -> bool:
+    is_matrix_product = operator_of(node) in MATRIX_PRODUCTS or reader_of(node)
+    return bool(node.users and (is_matrix_product or _is_convolution(node)))
+
+
+def _is_convolution(node: FxNode) -> bool:
     if node.target is getitem:
         return operator_of(node.args[0]) is aten.convolution_backward and node.args[1] < 2
-    return bool(node.users) and operator_of(node) in (*MATRIX_PRODUCTS, aten.convolution)
+    return operator_of(node) is aten.convolution
 
 
 def _writes(node: FxNode) -> bool:

@@ -8,12 +8,14 @@ from heron_tune.schedules.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from heron_tune.schedules.ops.problem import Shape
 
 from .layouts import Layout, UnfitError
+from .symbols import stand_in
 
 FxNode: TypeAlias = Any  # a torch.fx.Node
 
 aten = torch.ops.aten
 CAST = torch.ops.prims.convert_element_type
 DTYPES = {torch.float16: FLOAT16, torch.bfloat16: BFLOAT16, torch.float32: FLOAT32}
+_ADDED = "added_by_heron_tune"
 _RESHAPES = {aten.view, aten.reshape, aten._unsafe_view, aten.squeeze, aten.unsqueeze, aten.alias, aten.clone}
 
 
@@ -26,22 +28,34 @@ def value_of(node: FxNode) -> Any:
     value = node.meta.get("val")
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
         raise UnfitError("it reads something other than a dense tensor")
-    if not all(type(x) is int for x in (*value.shape, *value.stride(), value.storage_offset())):
-        raise UnfitError("its sizes are symbolic; compile with dynamic=False")
-    if not value.numel():
+    if not all(map(stand_in, value.shape)):
         raise UnfitError("it has an empty tensor")
     return value
 
 
 def shape_of(node: FxNode) -> Shape:
-    return tuple(value_of(node).shape)
+    """With stand-ins for symbolic sizes."""
+    return tuple(map(stand_in, value_of(node).shape))
+
+
+def strides_of(node: FxNode) -> Shape:
+    return tuple(map(stand_in, value_of(node).stride()))
+
+
+def arguments_of(node: FxNode) -> dict[str, Any]:
+    """By name, in the order of the operator's schema, with its defaults."""
+    schema = node.target._schema.arguments
+    given = dict(zip((x.name for x in schema), node.args, strict=False)) | node.kwargs
+    return {x.name: given.get(x.name, x.default_value) for x in schema}
+
+
+def is_reshape(node: FxNode) -> bool:
+    """A copy counts too, as the graph never writes to a tensor."""
+    return operator_of(node) in _RESHAPES and node.target is not aten.view.dtype
 
 
 def is_view(node: FxNode) -> bool:
-    """A copy counts too, as the graph never writes to a tensor."""
-    if operator_of(node) not in (*_RESHAPES, aten.permute, aten.expand):
-        return False
-    return node.target is not aten.view.dtype
+    return is_reshape(node) or operator_of(node) in (aten.permute, aten.expand)
 
 
 def is_widening(node: FxNode) -> bool:
@@ -75,8 +89,31 @@ def is_input(node: FxNode) -> bool:
 
 
 def is_frozen(node: FxNode) -> bool:
-    """Whether it is a constant weight, or a slice of one."""
-    return node.op == "get_attr" or (operator_of(node) is aten.slice and is_frozen(node.args[0]))
+    """Whether it is a constant weight, a slice of one, or several that are joined."""
+    is_rearranged = operator_of(node) in (aten.slice, aten.cat) and all(map(is_frozen, node.all_input_nodes))
+    return node.op == "get_attr" or is_rearranged
+
+
+def new_node(graph: Any, operator: Any, *args: Any, **keywords: Any) -> FxNode:
+    node = graph.call_function(operator, args, keywords)
+    with value_of(node.all_input_nodes[0]).fake_mode:
+        node.meta["val"] = operator(*torch.fx.map_arg(args, lambda x: x.meta["val"]), **keywords)
+    return node
+
+
+def added(before: FxNode, operator: Any, *args: Any) -> FxNode:
+    """A node that only a kernel of ours would read. It comes before `before`, if its inputs do."""
+    with before.graph.inserting_before(before):
+        node = new_node(before.graph, operator, *args)
+    if (last := max(node.all_input_nodes)) > node:
+        last.append(node)
+    node.meta[_ADDED] = True
+    return node
+
+
+def origins_of(node: FxNode) -> list[FxNode]:
+    """The graph's own nodes that an added one is made of, or else the node itself."""
+    return node.all_input_nodes if node.meta.get(_ADDED) else [node]
 
 
 def fake_like(value: Any, shape: Shape, strides: Shape) -> Any:
