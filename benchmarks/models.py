@@ -14,10 +14,12 @@ transformers.AttentionInterface.register("unmasked", sdpa_attention_forward)
 COMMON = {"attn_implementation": "unmasked", "use_cache": False}
 
 
-def _llama() -> Any:
+def llama(**options: Any) -> Any:
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 8, "vocab_size": 128256}
-    config = transformers.LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, **COMMON)
-    return transformers.LlamaForCausalLM(config).bfloat16()
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    return transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**sizes | heads | COMMON | options)
+    ).bfloat16()
 
 
 def _tokens(*shape: int) -> Any:
@@ -33,7 +35,7 @@ def _resnet() -> tuple[Any, Any]:
 MODELS: dict[str, Callable[[], tuple[Any, Any]]] = {
     "bert": lambda: (transformers.BertModel(transformers.BertConfig(**COMMON)).half(), _tokens(8, 128)),
     "gpt2": lambda: (transformers.GPT2LMHeadModel(transformers.GPT2Config(**COMMON)).half(), _tokens(1, 256)),
-    "llama-decode": lambda: (_llama(), _tokens(16, 1)),
-    "llama-prefill": lambda: (_llama(), _tokens(1, 1024)),
+    "llama-decode": lambda: (llama(), _tokens(16, 1)),
+    "llama-prefill": lambda: (llama(), _tokens(1, 1024)),
     "resnet50": _resnet,
 }

@@ -58,7 +58,7 @@ def compared(model: Any, x: Any, arguments: argparse.Namespace) -> dict[str, Any
     graphed = _alternated([graph.replay for graph in graphs])
     ungraphed = _alternated([functools.partial(way, x) for way in ways.values()])
     exact = first_output(copy.deepcopy(model).float()(x.float() if x.is_floating_point() else x))
-    kernels = [_kernel_times(graph) for graph in graphs[:2]]
+    kernels = [kernel_times(graph) for graph in graphs[:2]]
     report = heron_tune.torch.report()
     print(report, flush=True)
     return {
@@ -100,7 +100,7 @@ def _alternated(calls: Sequence[Callable[[], Any]]) -> list[float]:
     return [*map(statistics.median, laps)]
 
 
-def _kernel_times(graph: Any) -> dict[str, tuple[int, float]]:
+def kernel_times(graph: Any) -> dict[str, tuple[int, float]]:
     """Each kernel's launches in one replay, and the microseconds by which they moved the end forward."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         graph.replay()
