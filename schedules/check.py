@@ -11,7 +11,7 @@ import numpy as np
 from .emulator import Fault, run_program
 from .errors import InputError
 from .families import family_named, plan_for
-from .ops.problem import Problem
+from .ops.problem import ROWS_PLACE, Problem
 from .plan import Plan
 from .space import Config, Knob
 from .task import Task, check_problem
@@ -38,11 +38,22 @@ def check_on_cpu(plan: Plan, config: Config) -> Problem:
 
 
 def require_correct(plan: Plan, config: Config, data: TestData) -> None:
-    helpers = family_named(plan.family).emulated_helpers()
-    output = run_program(plan.lower(config), data.inputs, helpers).astype(np.float64)
-    is_right = np.isclose(output, data.expected, data.relative, data.absolute, equal_nan=True)
-    if wrong := np.count_nonzero(~is_right):
-        raise Fault(f"{wrong} of {output.size} outputs are wrong for {plan.task.problem}")
+    """A run-time M is the most that it may be, and then the least."""
+    helpers, program, problem = (
+        family_named(plan.family).emulated_helpers(),
+        plan.lower(config),
+        plan.task.problem,
+    )
+    following = {x.name for x in plan.task.tensors if x.follows_rows}
+    for rows in dict.fromkeys([problem.rows[-1], problem.rows[0]]) if problem.rows else [None]:
+        inputs = {name: x[:rows] if name in following else x for name, x in data.inputs.items()}
+        output = run_program(program, inputs, helpers).astype(np.float64)
+        is_right = np.isclose(output, data.expected[:rows], data.relative, data.absolute, equal_nan=True)
+        if wrong := np.count_nonzero(~is_right):
+            raise Fault(
+                f"{wrong} of {output.size} outputs are wrong for {problem}"
+                + (f" at M = {rows}" if rows else "")
+            )
 
 
 def scaled_down(plan: Plan, config: Config) -> Plan:
@@ -112,7 +123,10 @@ def _resized(task: Task, place: int, size: int) -> Iterator[Problem]:
     equals = tuple(x for x in _scalable(task) if args[x] == args[place])
     for places in dict.fromkeys([(place,), equals]) if size != args[place] else ():
         changed = tuple(size if x in places else value for x, value in enumerate(args))
-        yield dataclasses.replace(task.problem, args=changed)
+        problem = dataclasses.replace(task.problem, args=changed)
+        if rows := task.problem.rows:  # the range keeps its width
+            problem = dataclasses.replace(problem, least_rows=max(changed[ROWS_PLACE] + 1 - len(rows), 1))
+        yield problem
 
 
 def _scalable(task: Task) -> list[int]:

@@ -151,8 +151,8 @@ def _check_accumulate(problem: Problem, operator: Operator) -> None:
         raise InputError(f"accumulate fp16 needs in_dtype float16, not {problem.in_dtype.name}")
     if problem.sums_in_fp16 and not operator.is_product:
         raise InputError(f"accumulate fp16 needs one sum of products, and {problem.op} is not one")
-    if problem.sums_in_fp16 and (problem.rows or problem.weight_dtype or problem.op == "grouped_gemm"):
-        raise InputError("accumulate fp16 does not go with a range of M, quantised weights or experts")
+    if problem.sums_in_fp16 and problem.extensions:
+        raise InputError(f"accumulate fp16 does not go with {problem.extensions[0]}")
 
 
 def _check_rows(problem: Problem, operator: Operator) -> None:

@@ -52,7 +52,7 @@ def five_phases(plan: Plan, g: Geometry[Column]) -> Phases:
         load_b=load_b,
         blocks_per_sm=blocks_per_sm,
         p_occupancy=blocks_per_sm * warps / hardware.warps_per_sm,
-        p_align=plan.task.flops / 2 / padded,
+        p_align=plan.task.flops / 2 / padded / (plan.product.terms if plan.product else 1),
         p_waves=np.where(g.stream_k, 1, shares / np.ceil(shares)),
         # Four rows of 32 bytes are written together.
         p_staging=np.where(g.store.pitch_bytes, _bank_share(g.store.pitch_bytes, 32), 1),

@@ -19,6 +19,7 @@ from .phases import LoadPhase
 
 SHARED_BYTES_PER_CLOCK = 128
 PROMOTION_INSTRUCTIONS = 2.5  # for an entry: a conversion, an addition, and clearing half a register
+CONVERSION_INSTRUCTIONS = 2.5  # for a quantised weight, with its share of the loads
 CLUSTERED_SMS = 0.91  # a cluster lies within one GPC, so those of over two blocks leave SMs idle
 
 
@@ -75,6 +76,15 @@ class TensorCoreModel(GpuModel):
         assert plan.product
         self.product: Contraction = plan.product
         self.c = costs or self.costs
+        product = plan.product
+        # Experts count as a batch of equal products.
+        self.batches = (
+            min(product.b.batch.extent, product.shape[0]) if product.has_experts else product.batches
+        )
+        self.shape = -(-product.shape[0] * product.batches // self.batches), product.shape[1]
+        # What a row of A and of B takes, relative to A's. All the terms' weights count as B.
+        bits = product.quantization.bits if product.quantization else 8 * self.size
+        self.widths = 1, product.terms * bits / (8 * self.size)
 
     def clocks(self) -> Column:
         g, c, together, waves = self.g, self.c, self.together, self.waves
@@ -120,7 +130,7 @@ class TensorCoreModel(GpuModel):
     def begin(self) -> Column:
         """From a block's start to its first arithmetic."""
         g, c = self.g, self.c
-        first_stage = sum(g.tile[:2]) * g.tile[2] * self.size / c.first_bytes
+        first_stage = (g.tile[0] + g.tile[1] * self.widths[1]) * g.tile[2] * self.size / c.first_bytes
         cluster = c.per_cluster * np.log2(g.cluster) + c.per_multicast * (g.cluster > g.split)
         clocks: Column = c.per_block + self.latency + first_stage + cluster
         return clocks
@@ -175,14 +185,17 @@ class TensorCoreModel(GpuModel):
         for axis, (load, phase) in enumerate(
             zip(g.loads, (self.phases.load_a, self.phases.load_b), strict=True)
         ):
-            extent, tile_bytes = self.product.shape[axis], g.tile[axis] * depth
+            extent, tile_bytes = self.shape[axis], g.tile[axis] * depth * self.widths[axis]
             real = extent / (np.ceil(extent / g.tile[axis]) * g.tile[axis])
             refills = tile_bytes / (load.elements * self.size)
-            reads = reads + covered[0] * covered[1] * depth / g.warp_tile[1 - axis] / phase.p_banks
+            reads = (
+                reads
+                + covered[0] * covered[1] * depth * self.widths[axis] / g.warp_tile[1 - axis] / phase.p_banks
+            )
             detour = self.load_overhead(load, real)
             writes = writes + tile_bytes * detour * np.maximum(LINE / load.row_bytes, 1) ** c.short_rows
             # L2 serves a line faster to the further blocks that want it at the same time.
-            readers = np.minimum(np.ceil(self.product.shape[1 - axis] / g.tile[1 - axis]), 16)
+            readers = np.minimum(np.ceil(self.shape[1 - axis] / g.tile[1 - axis]), 16)
             repeats = c.repeats * (readers - 1) / load.multicast**c.multicast
             evicted = c.eviction * load.evict_first * ((readers > load.multicast) | (not self.misses_l2))
             fetched = fetched + tile_bytes * real * (1 + repeats + evicted * readers) / readers
@@ -193,7 +206,7 @@ class TensorCoreModel(GpuModel):
         share = c.math_share if hardware.peak_needs_later_mma else 0.95
         problem = self.plan.task.problem
         peak = hardware.flops_per_sm_clock(problem.in_dtype.is_integer, problem.sums_in_fp16)
-        math = covered[0] * covered[1] * depth / (peak * share * np.minimum(warps, 1))
+        math = covered[0] * covered[1] * depth * self.product.terms / (peak * share * np.minimum(warps, 1))
         if problem.sums_in_fp16:
             promoted = covered[0] * covered[1] * (g.promote > 0) / np.maximum(g.promote, 1)
             math = math + promoted * self.promotion_clocks() / np.minimum(warps, 1)
@@ -205,6 +218,11 @@ class TensorCoreModel(GpuModel):
         filled = np.minimum(g.blocks / self.together / hardware.sms, 1)
         fetch = self.blend(writes / c.sm_bytes, fetched * filled / c.l2_bytes, power=c.memory_blend)
         units = {"tensor cores": math, "shared memory": shared, "L2": fetch, "copy instructions": issue}
+        if self.product.quantization:
+            # Each warp along i converts the weights for itself, and one warp alone cannot fill a scheduler.
+            converted = g.tile[1] * g.tile[2] * self.product.terms * covered[0] / g.warp_tile[0]
+            rate = SCHEDULERS * WARP * np.minimum(warps / 2, 1)
+            units["conversion"] = converted * CONVERSION_INSTRUCTIONS / rate
         return units, np.where(g.stages > 1, (c.refill + self.latency) / self.in_flight, 0) + stalls
 
     def promotion_clocks(self) -> float:
@@ -232,9 +250,7 @@ class TensorCoreModel(GpuModel):
 
     def epilogue(self) -> Column:
         g, c, problem = self.g, self.c, self.plan.task.problem
-        outputs = (
-            np.minimum(g.tile[0], self.product.shape[0]) * g.tile[1] / np.where(g.cluster > 1, g.split, 1)
-        )
+        outputs = np.minimum(g.tile[0], self.shape[0]) * g.tile[1] / np.where(g.cluster > 1, g.split, 1)
         work = c.per_output + c.per_store / g.store.vector + c.per_conflict / self.phases.p_staging
         work = work + self.plan.task.epilogue_instructions
         work = work + c.per_rolled_store / (g.unroll * g.store.vector)
@@ -251,14 +267,15 @@ class TensorCoreModel(GpuModel):
 
     def device_memory(self) -> Column:
         """Each wave reads the rows of A and B that it covers, unless L2 still holds them."""
-        g, task, (m, n) = self.g, self.plan.task, self.product.shape
+        g, task, (m, n) = self.g, self.plan.task, self.shape
         hardware, line = task.hardware, self.product.depth * self.size
         wave = np.minimum(self.together * self.sms / g.split, g.tiles)
         down = np.maximum(g.raster * g.loads[1].multicast, wave / np.ceil(n / g.tile[1]))
         down = np.minimum(down, np.ceil(m / g.tile[0]))
         rows, columns = np.minimum(down * g.tile[0], m), np.minimum(wave / down * g.tile[1], n)
-        again = np.maximum((rows + columns) * g.tiles / wave - (m + n) * self.product.batches, 0) * line
-        crowding = min(min(m, n) * line / (0.5 * hardware.l2_bytes), 1) ** 2
+        columns, weights = columns * self.widths[1], n * self.widths[1]
+        again = np.maximum((rows + columns) * g.tiles / wave - (m + weights) * self.batches, 0) * line
+        crowding = min(min(m, weights) * line / (0.5 * hardware.l2_bytes), 1) ** 2
         traffic = task.bytes * (1 if self.cold else 0.8) + again * crowding * self.c.rereads
         per_clock = hardware.bandwidth_gbs * 1e3 / hardware.clock_mhz * self.c.dram_share
         clocks: Column = traffic / per_clock

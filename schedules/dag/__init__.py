@@ -1,7 +1,7 @@
 """What the rules read from a `te.compute` DAG: its sums, and the matrix product among them."""
 
 from .axes import Axis, Dimension, Fold, Linear
-from .contraction import Contraction, contraction_in
+from .contraction import Contraction, contraction_in, product_of
 from .operand import Operand
 from .reduction import Reduction, reduction_of
 
@@ -14,5 +14,6 @@ __all__ = [
     "Operand",
     "Reduction",
     "contraction_in",
+    "product_of",
     "reduction_of",
 ]

@@ -1,21 +1,25 @@
 """Find the matrix product in a reduction, by asking which factor varies along each axis."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+import tvm_ffi
 from tvm import te, tirx
 
 from ..aliases import Buffer, Index, IRExpr
-from ..dtypes import DType, accumulator_type
+from ..dtypes import FLOAT8, DType, accumulator_type
 from ..errors import InputError
 from ..ir import is_call, mentions
+from ..ops.problem import Problem
+from ..ops.quantization import PackedLayout
 from .access import access_in
 from .axes import Axis, Fold, Linear, Place
 from .concatenation import Concatenation
 from .operand import Operand
-from .reduction import Reduction
-from .stages import inlined, is_load, loads, uncast
+from .reduction import Reduction, reduction_of
+from .stages import inlined, is_expert_of_row, is_load, loads, map_loads, uncast
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,14 +30,22 @@ class Contraction:
     a: Operand
     b: Operand
     epilogue_concatenations: tuple[Concatenation, ...] = ()  # that it reads as whole tensors
+    more: tuple[Operand, ...] = ()  # in a dual product: what `a` is also multiplied by, into sums of its own
+    has_experts: bool = False  # if so, `b`'s batch is the expert, and `a` and the output have none
+    quantization: PackedLayout | None = None  # of all operands but `a`
+    has_block_scales: bool = False
 
     @property
     def name(self) -> str:
         return self.reduction.name
 
     @property
-    def operands(self) -> tuple[Operand, Operand]:
-        return self.a, self.b
+    def operands(self) -> tuple[Operand, ...]:
+        return self.a, self.b, *self.more
+
+    @property
+    def terms(self) -> int:
+        return 1 + len(self.more)
 
     @property
     def inputs(self) -> list[te.Tensor]:
@@ -75,7 +87,8 @@ class Contraction:
         return in_order and not output.limits and all(fold.run == fold.pitch for fold in self.folds)
 
     def map_operands(self, change: Callable[[Operand], Operand]) -> "Contraction":
-        return dataclasses.replace(self, a=change(self.a), b=change(self.b))
+        a, b, *more = map(change, self.operands)
+        return dataclasses.replace(self, a=a, b=b, more=tuple(more))
 
     def with_k(self, k: Fold) -> "Contraction":
         return self.map_operands(lambda x: dataclasses.replace(x, k=k))
@@ -92,13 +105,15 @@ class Contraction:
         unpadded = [test for fold, x in zip(self.folds, index, strict=True) for test in fold.unpadded(x)]
         return unpadded + self.reduction.output.inside(self._place(*index))
 
-    def epilogue(self, total: IRExpr, *index: Index, buffers: Mapping[str, Buffer] | None = None) -> IRExpr:
-        """The epilogue of sums[index], which is `total`. Its reads are safe even outside the output."""
+    def epilogue(
+        self, totals: Sequence[IRExpr], *index: Index, buffers: Mapping[str, Buffer] | None = None
+    ) -> IRExpr:
+        """The epilogue of sums[index], which are `totals`. Its reads are safe even outside the output."""
         real = (
             x - tirx.max(x % fold.pitch - (fold.run - 1), 0) if fold.run < fold.pitch else x
             for fold, x in zip(self.folds, index, strict=True)
         )
-        return self.reduction.epilogue([total], self._place(*real), buffers)
+        return self.reduction.epilogue(totals, self._place(*real), buffers)
 
     def _place(self, *index: Index) -> Place:
         return {
@@ -106,45 +121,92 @@ class Contraction:
         }
 
 
+def product_of(problem: Problem, dtype: DType) -> Contraction:
+    """With B's packed layout and any block scales, which a DAG spells out only as arithmetic."""
+    reduction = reduction_of(problem)
+    if problem.scales == "block":  # they are the last factor of the term, and a rule applies them
+        reduction = dataclasses.replace(reduction, terms=tuple(x.a for x in reduction.terms))
+    product = contraction_in(reduction, dtype)
+    if problem.weight_dtype:
+        product = product.map_operands(lambda x: dataclasses.replace(x, transposed=False))
+    quantization = PackedLayout.of(problem) if problem.weight_dtype else None
+    return dataclasses.replace(product, quantization=quantization, has_block_scales=problem.scales == "block")
+
+
 def contraction_in(reduction: Reduction, dtype: DType) -> Contraction:
     """Raises InputError, saying why, if tensor cores have nothing to multiply."""
-    factors = _factors(reduction, dtype)
+    factors, experts = _by_expert(_factors(reduction, dtype))
     varies = [[x for x in reduction.spatial if mentions(inlined(factor), x.var)] for factor in factors]
     batch = [axis for axis in reduction.spatial if axis in varies[0] and axis in varies[1]]
     # An axis along which neither varies only repeats sums, and can go with either.
     second = [axis for axis in varies[1] if axis not in batch]
     sides = [[axis for axis in reduction.spatial if axis not in batch + second], second]
-    if _owns_columns(reduction, sides[0], second):
+    if len(factors) == 2 and _owns_columns(reduction, sides[0], second):
         factors, sides = factors[::-1], sides[::-1]
 
-    names = [_name(factor) for factor in factors]
-    if names[0] == names[1]:
-        names[1] += "_2"
-    a, b = (
-        Operand(
-            names[axis], axis, dtype, Fold.of(batch), Fold.of(side), Fold.of(reduction.reduced), factor,
-            access_in(factor, reduction.axes), _is_transposed(factor, side),
+    operands: list[Operand] = []
+    for number, factor in enumerate(factors):
+        name, axis = _name(factor), min(number, 1)
+        while any(x.name == name for x in operands):
+            name += "_2"
+        operands.append(Operand(
+            name, axis, dtype, Fold.of(experts if axis and experts else batch), Fold.of(sides[axis]),
+            Fold.of(reduction.reduced), factor, access_in(factor, [*reduction.axes, *experts]),
+            _is_transposed(factor, sides[axis]), term=number - axis,
+        ))  # fmt: skip
+    a, b, *more = operands
+    if more and (varies[2] != varies[1] or dtype == FLOAT8 or any(map(_slides, operands))):
+        raise InputError(
+            f"the two sums of {reduction.name} can share tensor cores only if they are alike, "
+            "have no sliding window, and are not in fp8"
         )
-        for axis, (factor, side) in enumerate(zip(factors, sides, strict=True))
-    )  # fmt: skip
-    return Contraction(reduction, a, b).with_k(Fold.of(_in_memory_order(reduction, a, b)))
+    product = Contraction(reduction, a, b, more=tuple(more), has_experts=bool(experts))
+    return product.with_k(Fold.of(_in_memory_order(reduction, a, b)))
 
 
 def _factors(reduction: Reduction, dtype: DType) -> list[IRExpr]:
-    if len(reduction.terms) > 1:
-        raise InputError(
-            f"{reduction.name} needs {len(reduction.terms)} accumulators, and tensor-core kernels have one"
-        )
-    (term,) = reduction.terms
+    """Of one term. Or of two terms that share one, which then comes first."""
+    first, *others = (_factors_of(term, reduction.name, dtype) for term in reduction.terms[:2])
+    if len(reduction.terms) == 1:
+        return first
+    for (shared, own), (same, other) in itertools.product(*((x, x[::-1]) for x in (first, *others))):
+        if len(reduction.terms) == 2 and tvm_ffi.structural_equal(inlined(shared), inlined(same)):
+            return [shared, own, other]
+    raise InputError(
+        f"{reduction.name} needs {len(reduction.terms)} accumulators, and tensor-core kernels have one, "
+        "or two whose products share a factor"
+    )
+
+
+def _factors_of(term: IRExpr, name: str, dtype: DType) -> list[IRExpr]:
     factors = [term.a, term.b] if isinstance(term, tirx.Mul) else [term, tirx.const(1, dtype.storage)]
     wide = accumulator_type(dtype).storage
     factors = [_narrowed(x) if str(x.ty) == wide != dtype.storage else x for x in factors]
     if str(term.ty) != wide or any(str(x.ty) != dtype.storage for x in factors):
         raise InputError(
             f"tensor cores sum products of two {dtype.storage} factors in {wide}, "
-            f"and the terms of {reduction.name} are not such products"
+            f"and the terms of {name} are not such products"
         )
     return factors
+
+
+def _by_expert(factors: list[IRExpr]) -> tuple[list[IRExpr], list[Axis]]:
+    """A tile's rows all have one expert, so the expert is a batch axis of the weights alone."""
+    stage = next((x for x, _ in loads(factors[-1]) if is_expert_of_row(x)), None)
+    if stage is None:
+        return factors, []
+    expert = Axis(tirx.Var("expert", "int32"), int(stage.op.reduce_axis[0].dom.extent))
+    weights = map_loads(factors[-1], lambda x, index: expert.var if is_expert_of_row(x) else x(*index))
+    return [*factors[:-1], weights], [expert]
+
+
+def _slides(x: Operand) -> bool:
+    """Whether one of its indices moves with both its position and k."""
+    reads = (at for _, index in loads(inlined(x.factor)) for at in index)
+    moves = (
+        all(any(mentions(at, axis.var) for axis in fold.axes) for fold in (x.position, x.k)) for at in reads
+    )
+    return any(moves) and (x.access is None or any(index.repeats for index in x.access.index))
 
 
 def _narrowed(factor: IRExpr) -> IRExpr:

@@ -31,6 +31,7 @@ class Operand:
     transposed: bool  # whether its tiles have positions, not k, along their rows
     source: "Operand | None" = None  # if this is a packed copy: what each of its rows is made from
     concatenation: Concatenation | None = None  # if its access is to the whole of one
+    term: int = 0  # which of a dual product's sums it is a factor of, if of one alone
 
     @property
     def extents(self) -> tuple[int, int]:

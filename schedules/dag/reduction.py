@@ -15,7 +15,7 @@ from ..ops import operator_of
 from ..ops.problem import Problem
 from .access import Access
 from .axes import Axis, Linear, Place
-from .stages import from_buffers, inlined, is_reduction, loads, map_loads, uncast
+from .stages import from_buffers, inlined, is_expert_of_row, is_reduction, loads, map_loads, uncast
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,7 +144,7 @@ def _term(stage: te.Tensor, spatial: Sequence[Axis], reduced: Sequence[Axis]) ->
             f"reductions with different index shapes cannot be fused, and {name} has other axes than the rest"
         )
     term = body.source[stage.value_index]
-    if earlier := [tensor for tensor, _ in loads(inlined(term)) if is_reduction(tensor)]:
+    if earlier := [x for x, _ in loads(inlined(term)) if is_reduction(x) and not is_expert_of_row(x)]:
         raise InputError(f"{name} sums over the sums of {earlier[0].op.name}; tune each as its own kernel")
     if not isinstance(body.condition, tirx.IntImm):
         term = tirx.if_then_else(body.condition, term, tirx.const(0, str(term.ty)))

@@ -7,6 +7,7 @@ from tvm import te, tirx
 
 from ..aliases import Buffer, Index, IRExpr
 from ..ir import is_call, rewrite, substitute
+from ..ops.grouped import EXPERT_OF_ROW
 
 
 def is_load(expr: IRExpr) -> bool:
@@ -15,6 +16,10 @@ def is_load(expr: IRExpr) -> bool:
 
 def is_reduction(tensor: te.Tensor) -> bool:
     return isinstance(tensor.op, te.ComputeOp) and len(tensor.op.reduce_axis) > 0
+
+
+def is_expert_of_row(tensor: te.Tensor) -> bool:
+    return is_reduction(tensor) and tensor.op.tag == EXPERT_OF_ROW
 
 
 def is_elementwise(tensor: te.Tensor) -> bool:

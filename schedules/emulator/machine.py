@@ -12,17 +12,22 @@ from ..hardware import WARP
 from ..kernel import COUNTERS, Launch, TensorMap
 from ..lowering.program import Program
 from ..ops.problem import Arrays
+from ..task import Task
 from .interpreter import statement
 from .memory import Fault, Memory, Pointer
 from .state import LANES, Block, Helpers, Wait, Warp
 from .tma import MappedTensor
 
-Arguments: TypeAlias = dict[Var, Pointer | MappedTensor]
+Arguments: TypeAlias = dict[Var, Pointer | MappedTensor | int]
 
 
 def run_program(program: Program, inputs: Arrays, helpers: Helpers) -> Array:
-    """Returns the output, which starts out poisoned."""
-    output = program.task.tensors[-1]
+    """Returns the output, which starts out poisoned. A run-time M is that of the inputs."""
+    task, launches = program.task, program.all_launches
+    if task.problem.rows:
+        rows = len(inputs[task.tensors[0].name])
+        task, launches = Task(task.problem.at_rows(rows), task.hardware), tuple(x.at(rows) for x in launches)
+    output = task.tensors[-1]
     memories = {name: Memory.holding(name, values) for name, values in inputs.items()}
     for name, size in program.workspaces:
         memories[name] = Memory(name, size, fill=0) if name in COUNTERS else Memory(name, size)
@@ -30,7 +35,7 @@ def run_program(program: Program, inputs: Arrays, helpers: Helpers) -> Array:
     if prepare := program.prepare:
         memories[prepare.packed] = Memory(prepare.packed, prepare.bytes)
     with np.errstate(all="ignore"):  # poison is NaN
-        for launch in program.all_launches:
+        for launch in launches:
             function = program.module[launch.function]
             body = statement(function.body)
             warps = _warps(program, launch, _arguments(function, launch, memories), helpers)
@@ -39,7 +44,9 @@ def run_program(program: Program, inputs: Arrays, helpers: Helpers) -> Array:
 
 
 def _arguments(function: PrimFunc, launch: Launch, memories: Mapping[str, Memory]) -> Arguments:
-    def value(argument: str | TensorMap) -> Pointer | MappedTensor:
+    def value(argument: str | int | TensorMap) -> Pointer | MappedTensor | int:
+        if isinstance(argument, int):
+            return argument
         if isinstance(argument, TensorMap):
             return MappedTensor(argument, memories[argument.tensor])
         return Pointer(memories[argument], 0)

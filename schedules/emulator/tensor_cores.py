@@ -52,5 +52,10 @@ def to_lanes(tile: Array) -> Array:
     return tile.reshape(2, 8, -1, 4, 2).transpose(1, 3, 2, 0, 4).reshape(WARP, -1)
 
 
+def x_from_lanes(elements: Array) -> Array:
+    """The first operand's 16 rows, from the four registers in which each lane holds its part."""
+    return elements.reshape(8, 4, 2, 2, -1).transpose(3, 0, 2, 1, 4).reshape(16, -1)
+
+
 def from_lanes(entries: Array) -> Array:
     return entries.reshape(8, 4, -1, 2, 2).transpose(3, 0, 2, 1, 4).reshape(16, -1)

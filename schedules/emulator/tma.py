@@ -1,5 +1,7 @@
 """Which elements a TMA box covers, and where they lie in shared memory."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,10 +25,11 @@ class MappedTensor:
     memory: Memory
 
     def shared_addresses(self, start: Pointer) -> Any:
-        (rows, columns), size = self.spec.box, self.spec.dtype.size
-        if start.offset % 128 or max(rows, columns) > LARGEST_BOX:
+        spec = self.spec
+        if start.offset % 128 or max(spec.box) > LARGEST_BOX:
             raise Fault("a TMA box is misaligned or too large")
-        return swizzle(start.offset + np.arange(rows * columns).reshape(rows, columns) * size, columns * size)
+        addresses = start.offset + np.arange(math.prod(spec.box)).reshape(spec.box) * spec.dtype.size
+        return swizzle(addresses, spec.swizzle) if spec.swizzle else addresses
 
     def read(self, where: Sequence[int]) -> Array:
         elements, inside = self._covered(where)
@@ -38,12 +41,15 @@ class MappedTensor:
         elements.write(values, active=inside)
 
     def _covered(self, where: Sequence[int]) -> tuple[Pointer, Any]:
-        spec, (rows, columns) = self.spec, self.spec.box
+        spec = self.spec
         if any(x * spec.dtype.size % 16 for x in (where[0], *spec.strides[1:])):
             raise Fault("a TMA box is misaligned in its tensor")
-        down = np.arange(rows)[:, None]
-        outer = self._windows(spec.window, where[1:], down) if spec.window else [where[1] + down, *where[2:]]
-        index = np.broadcast_arrays(where[0] + np.arange(columns), *outer)
+        across, *down = np.indices(spec.box, sparse=True)[::-1]
+        if spec.window:
+            outer = self._windows(spec.window, where[1:], *down)
+        else:
+            outer = [start + x for start, x in itertools.zip_longest(where[1:], down, fillvalue=0)]
+        index = np.broadcast_arrays(where[0] + across, *outer)
         inside = np.all([(x >= 0) & (x < size) for x, size in zip(index, spec.shape, strict=True)], axis=0)
         offset = sum(x * stride for x, stride in zip(index, spec.strides, strict=True))
         return Pointer(self.memory, offset * spec.dtype.size), inside

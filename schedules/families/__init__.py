@@ -36,9 +36,9 @@ def plan_for(task: Task, family: str) -> "Plan":
     if not _sums_as_asked(family_named(family), task):
         able = " and ".join(x for x in FAMILIES if family_named(x).sums_in_fp16)
         raise InputError(f"the {family} family cannot accumulate in fp16, as {able} can; try --family auto")
-    problem = task.problem
-    if problem.rows or problem.weight_dtype or problem.scales == "block" or problem.op == "grouped_gemm":
-        raise InputError(f"the {family} family has no kernel for {problem} yet")
+    if (extensions := task.problem.extensions) and not family_named(family).takes_extensions:
+        able = " and ".join(x for x in FAMILIES if family_named(x).takes_extensions)
+        raise InputError(f"the {family} family cannot take {extensions[0]}, as {able} can; try --family auto")
     from ..rules.repair import with_repair  # which loads TVM
 
     return with_repair(family_named(family).plan(task))
@@ -51,7 +51,9 @@ def plans_for(task: Task, family: str) -> list["Plan"]:
     plans: list[Plan] = []
     refusals: list[InputError] = []
     offered = [x for x in map(family_named, FAMILIES) if x.platform == task.problem.platform]
-    offered = [x for x in offered if _sums_as_asked(x, task)]
+    offered = [
+        x for x in offered if _sums_as_asked(x, task) and (x.takes_extensions or not task.problem.extensions)
+    ]
     # A family that is not promising is the last resort, for a tensor that is too large for the others.
     for each in sorted(offered, key=lambda x: not x.is_promising(task)):
         if each.is_promising(task) or (not plans and any(isinstance(x, TooLargeError) for x in refusals)):

@@ -19,6 +19,7 @@ class Family(Protocol):
     glossary: Glossary
     platform: str = "tensorcore"
     sums_in_fp16: bool = False  # whether it can, for `accumulate: fp16`
+    takes_extensions: bool = False  # those of `Problem.extensions`, such as a range of M
     unused_factors: tuple[str, ...] = ()  # five-phase factors that say nothing about its kernels
 
     def is_promising(self, task: Task) -> bool:

@@ -13,20 +13,21 @@ def swizzled(row: Index, chunk: Index, row_bytes: int) -> Index:
     return chunk ^ (row // (128 // span) % (span // CHUNK))
 
 
-def batch_and_tile(index: Index, batches: int, tiles: int) -> tuple[Index, Index]:
+def batch_and_tile(index: Index, batches: int, tiles: Index) -> tuple[Index, Index]:
     return (index // tiles, index % tiles) if batches > 1 else (0, index)
 
 
-def rasterized(index: Index, rows: int, columns: int, group: int) -> tuple[Index, Index]:
+def rasterized(index: Index, rows: Index, columns: int, group: int) -> tuple[Index, Index]:
     """Row and column of tile `index`, going down `group` rows before stepping right.
 
     Blocks that run at the same time then cover a near-square, and share operands through L2.
     """
-    if group >= rows:
+    is_fixed = isinstance(rows, int)
+    if is_fixed and group >= rows:
         return index % rows, index // rows
     first = index // (group * columns) * group
     within = index % (group * columns)
-    height = group if rows % group == 0 else tirx.min(group, rows - first)
+    height = group if group == 1 or (is_fixed and rows % group == 0) else tirx.min(group, rows - first)
     return first + tirx.truncmod(within, height), tirx.truncdiv(within, height)
 
 

@@ -4,6 +4,7 @@ TVMScript's parser takes 0.3 to 0.5 s for a Hopper kernel. Building the nodes ta
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import tvm
 from tvm import tirx
@@ -11,7 +12,7 @@ from tvm import tirx
 from .. import ir
 from ..aliases import Buffer, Index, IRExpr, Var
 from ..hardware import WARP
-from ..kernel import TensorMap
+from ..kernel import ROWS, RowTiles, TensorMap
 from ..shared_memory import SharedBuffer, SharedMemoryPlanner
 from ..space import Binding, Term
 from ..task import Task
@@ -46,6 +47,7 @@ class KernelWriter(StatementWriter):
         )
         self._maps: dict[str, tuple[Var, TensorMap]] = {}
         self.tensors = {x.name: global_buffer(x.name, x.shape, x.dtype.storage) for x in task.tensors}
+        self.rows = tirx.Var(ROWS, "int32")  # a parameter, if M is given at run time
         self.block = tirx.Var("block", "int32")
         self.thread = tirx.Var("thread", "int32")
         self.warp = self.let("warp", self._warp_index())
@@ -76,6 +78,7 @@ class KernelWriter(StatementWriter):
         cluster: int = 1,
         dependent: bool = False,
         whole_sm: bool = False,
+        row_tiles: RowTiles | None = None,
     ) -> Program:
         """`whole_sm` lets one block claim the register file, for setmaxnreg to hand out again."""
         body = ir.sequence(self._scopes[0])
@@ -88,6 +91,9 @@ class KernelWriter(StatementWriter):
             axis = tirx.IterVar(tvm.ir.Range(0, extent), variable, tirx.IterVar.ThreadIndex, tag)
             body = tirx.AttrStmt(axis, "thread_extent", tirx.const(extent), body)
         parameters = [*self.tensors.values(), *(parameter for parameter, _ in self._maps.values())]
+        if self.task.problem.rows:
+            parameters.append(self.rows)
         function = tirx.PrimFunc(parameters, body).with_attr({"s_tir": True, "tirx.noalias": True})
         maps = {name: spec for name, (_, spec) in self._maps.items()}
-        return assemble(self.task, function, helpers, maps, cluster, dependent, name)
+        program = assemble(self.task, function, helpers, maps, cluster, dependent, name)
+        return replace(program, launches=tuple(replace(x, row_tiles=row_tiles) for x in program.launches))

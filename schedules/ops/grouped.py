@@ -12,8 +12,8 @@ from .operator import Formula, Operator, Placeholders, summed
 from .problem import Arrays, Problem, Shape, Tensor, Values
 
 OFFSETS = "offsets"
-EXPERT_OF_ROW = "expert"  # a stage of the DAG that is never computed: a tile scheduler stands in for it
-MOST_EXPERTS = 4096  # each has a word of shared memory
+EXPERT_OF_ROW = "expert_of_row"  # tags a stage that is never computed: a tile scheduler stands in for it
+MOST_EXPERTS = 4096  # each has two words of shared memory
 EVENNESS = 2  # of the test data's routing: the concentration of a Dirichlet distribution
 
 
@@ -62,7 +62,10 @@ class GroupedGemm(Operator):
         experts, rows, depth, n = problem.args
         e = te.reduce_axis((0, experts), "e")
         expert = te.compute(
-            (rows,), lambda i: te.sum((inputs[OFFSETS](e) <= i).astype("int32"), axis=e), name=EXPERT_OF_ROW
+            (rows,),
+            lambda i: te.sum((inputs[OFFSETS](e) <= i).astype("int32"), axis=e),
+            name="expert",
+            tag=EXPERT_OF_ROW,
         )
 
         def factors(index: Sequence[Index], k: Sequence[Index]) -> Sequence[IRExpr]:

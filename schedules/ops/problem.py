@@ -54,6 +54,17 @@ class Problem:
         return self.accumulate == FLOAT16
 
     @property
+    def extensions(self) -> list[str]:
+        """What it has that only kernels with a tile scheduler and operand transforms can take."""
+        has = {
+            "a range of M": self.least_rows,
+            "quantised weights": self.weight_dtype,
+            "block scales": self.scales == "block",
+            "experts": self.op == "grouped_gemm",
+        }
+        return [name for name, value in has.items() if value]
+
+    @property
     def rows(self) -> range | None:
         """The values that M may take, if it is given at run time."""
         return range(self.least_rows, self.args[ROWS_PLACE] + 1) if self.least_rows else None

@@ -34,7 +34,7 @@ def sizes_up_to(extent: int, sizes: Sequence[int], floor: int = 0) -> list[int]:
     return [size for size in sizes if size <= cover]
 
 
-def block_tile(stage: Stage, shape: tuple[int, int], sizes: Sequence[int], floor: int) -> tuple[Expr, Expr]:
+def block_tile(stage: Stage, shape: tuple[int, int], sizes: Sequence[int], floor: int) -> tuple[Knob, Knob]:
     """The extents of the output tile that one block computes."""
     rows, columns = (
         stage.knob(f"tile_{axis}", sizes_up_to(extent, sizes, floor), f"a block's extent along {axis}")

@@ -33,7 +33,8 @@ MOST_ROWS = 32  # for a thread, which holds 16 bytes of each
 
 
 def is_packed_on_every_call(task: Task, x: Operand) -> bool:
-    return x.source is not None and not x.is_made_from(task.frozen_weights)
+    """A prepare launch makes one copy, which is the first term's."""
+    return x.source is not None and (x.term > 0 or not x.is_made_from(task.frozen_weights))
 
 
 class PackedCopy:
@@ -55,6 +56,9 @@ class PackedCopy:
         self.on_every_call = is_packed_on_every_call(stage.task, x)
         if not self.on_every_call:  # it is never timed, so a search would have nothing to choose by
             sizes, lanes = sizes[:1], lanes[-1:]
+        self._follows_rows = x.axis == 0 and stage.task.problem.rows is not None
+        if self._follows_rows:  # a thread's rows must all be there, or none
+            sizes = sizes[:1]
         self._rows = stage.knob("rows", sizes, "neighbouring rows that a thread packs")
         self._lanes = stage.knob("lanes", lanes, "threads side by side in a row")
         self._threads = stage.derive(
@@ -82,7 +86,10 @@ class PackedCopy:
         group, lane = Axis(None, -(-self._vectors // lanes)), Axis(None, lanes)
         tiles = Fold.of([group, *(cut.tile for cut in down), lane]).split(thread)
         tiles[along.tile] = tiles[group] * lanes + tiles[lane]
-        with w.when(tirx.all(thread < w.at[self._threads], tiles[along.tile] < self._vectors)):
+        has_work = [thread < w.at[self._threads], tiles[along.tile] < self._vectors]
+        if self._follows_rows:
+            has_work.append(w.rows > tiles[down[-1].tile])
+        with w.when(tirx.all(*has_work)):
             box = Box(w, self._axes, cuts, {cut.tile: w.let("tile", tiles[cut.tile]) for cut in cuts})
             (element,) = box.load([self._source.value])
             if along.overhangs:

@@ -8,15 +8,19 @@ called X and Y: A and B, or B and A when the operands are swapped. Ragged edges 
 mainloop, because TMA reads zeros outside a tensor and drops writes outside it.
 """
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ...dag import contraction_in
+from ...dag import product_of
 from ...geometry import Column, Geometry
 from ...glossary import ACCUMULATOR, COMMON, OUTPUT, PARTIAL, SHARED_TILE, STAGING, Entry
 from ...lowering.program import Program
 from ...plan import Plan, PlanBuilder
 from ...rules.common import block_tile, require_instruction
 from ...rules.pack import PackingKernel
+from ...rules.tiled import GLOSSARY
+from ...rules.tiled.block_scales import BlockScales
+from ...rules.tiled.dequantize import Dequantizer
 from ...space import Binding, Term, where
 from ...task import Task
 from ..protocol import Family
@@ -25,10 +29,12 @@ from .epilogue import StoreEpilogue
 from .kernel import WarpSpecializedKernel, dependent_launch
 from .layouts import readable_by_tma
 from .loads import MatrixDescriptors, TmaLoad, multicast
-from .mainloop import Mainloop
+from .mainloop import InPlaceUpdate, Mainloop, PromotedUpdate
 from .model import HopperModel
 from .partial import KPartition, ReducingEpilogue, split_k
+from .parts import AccumulatorUpdate
 from .pipeline import Pipeline
+from .quantized import ConvertingUpdate, PackedLoad
 from .scheduler import Grid, StaticScheduler
 from .wgmma import WGMMA_M
 
@@ -38,9 +44,11 @@ if TYPE_CHECKING:
 
 class Hopper(Family):
     name = "hopper"
+    takes_extensions = True
     unused_factors = ("sweeps", "thread_util")  # no thread copies a tile
     glossary = (
         *COMMON,
+        *GLOSSARY,
         Entry("tma_load", "TMA load", SHARED_TILE),
         Entry("tma_prefetch", "TMA prefetch to L2", SHARED_TILE),
         Entry("wgmma", "wgmma, 64 x {0}", ACCUMULATOR),
@@ -50,7 +58,6 @@ class Hopper(Family):
         Entry("store_partials", "store partial accumulators for the tile's owner", PARTIAL),
         Entry("add_partials", "add another block's partial accumulators", PARTIAL),
         Entry("tma_store", "TMA store", OUTPUT),
-        Entry("store_pair", "store from registers", OUTPUT),
         Entry("store_staged", "store {0} staged bytes", OUTPUT),
         Entry("dense", "store to global memory", OUTPUT),
         Entry("mbarrier_wait", "wait on the pipeline's mbarrier"),
@@ -62,19 +69,27 @@ class Hopper(Family):
     def plan(self, task: Task) -> Plan:
         instruction = require_instruction(task, self.name, "wgmma")
         builder = PlanBuilder(task, self.name, instruction.unit)
-        product = readable_by_tma(contraction_in(builder.reduction, instruction.operand), instruction)
+        product = readable_by_tma(product_of(task.problem, instruction.operand), instruction)
         output = builder.stage(builder.output)
         partial = builder.stage(f"{builder.output}.partial")
         staging = builder.stage(f"{builder.accumulator}.shared")
         accumulator = builder.stage(builder.accumulator)
-        b_shared = builder.stage(f"{product.b.name}.shared")
-        a_shared = builder.stage(f"{product.a.name}.shared")
+        converting = (
+            builder.stage(f"{product.b.name}.shared.wgmma.matrix_a") if product.quantization else None
+        )
+        shared = {x: builder.stage(f"{x.name}.shared") for x in reversed(product.operands)}
 
         # How the work is divided: into tiles, among a block's warpgroups, and among a cluster's blocks.
         tile = block_tile(output, product.shape, range(8, 257, 8), floor=WGMMA_M)
         consumers = Consumers(accumulator, instruction, product, tile)
+        dequantizer = Dequantizer(converting, consumers, (64, 32, 128, 256)) if converting else None
+        scales = BlockScales(accumulator, consumers) if product.has_block_scales else None
+        consumers.limit_registers(
+            (dequantizer.registers + 2 * dequantizer.converted if dequantizer else 0)
+            + (scales.registers if scales else 0)
+        )
         split = split_k(partial)
-        cluster = multicast(b_shared, product.a, tile), multicast(a_shared, product.b, tile)
+        cluster = multicast(shared[product.b], product.a, tile), multicast(shared[product.a], product.b, tile)
         grid = Grid(output, product, tile, consumers, cluster, split)
         k_partition = KPartition(partial, product, consumers, grid)
 
@@ -83,15 +98,26 @@ class Hopper(Family):
             output, grid, k_partition.steps, k_partition.streamed_tiles, k_partition.stream_k
         )
         pipeline = Pipeline(accumulator, consumers, grid, k_partition.steps)
-        a = TmaLoad(a_shared, product.a, consumers, grid, pipeline)
-        b = TmaLoad(b_shared, product.b, consumers, grid, pipeline)
-        mainloop = Mainloop(accumulator, consumers, pipeline, (MatrixDescriptors(a), MatrixDescriptors(b)))
+        a = TmaLoad(shared[product.a], product.a, consumers, grid, pipeline)
+        weights: Sequence[TmaLoad | PackedLoad]
+        update: AccumulatorUpdate
+        in_place = [a]
+        if converting and dequantizer:
+            weights = [PackedLoad(shared[x], x, consumers, grid, pipeline) for x in product.operands[1:]]
+            update = ConvertingUpdate(converting, consumers, dequantizer, [x.tiles for x in weights])
+        else:
+            weights = [TmaLoad(shared[x], x, consumers, grid, pipeline) for x in product.operands[1:]]
+            in_place += weights
+            update = (
+                InPlaceUpdate(consumers) if instruction.full_precision else PromotedUpdate(consumers, scales)
+            )
+        mainloop = Mainloop(accumulator, consumers, pipeline, [*map(MatrixDescriptors, in_place)], update)
         store = StoreEpilogue(staging, product, consumers, grid, scheduler)
         epilogue = ReducingEpilogue(partial, k_partition, consumers, grid, scheduler, store)
         shared_memory, shared_bytes = builder.plan_shared_memory(output)
 
         # B is mostly weights, which wait for no kernel. If it is not, L2 still sees the later writes.
-        early_loads = [b] if b.can_prefetch else []
+        early_loads = [x for x in weights if x.can_prefetch and not product.has_experts]
         dependent = dependent_launch(output, product, can_prefetch=bool(early_loads))
         kernel = WarpSpecializedKernel(
             task,
@@ -100,7 +126,7 @@ class Hopper(Family):
             grid,
             scheduler,
             pipeline,
-            (a, b),
+            (a, *weights),
             mainloop,
             epilogue,
             dependent,
@@ -115,7 +141,7 @@ class Hopper(Family):
         geometry: Geometry[Term] = Geometry(
             tile=(*tile, consumers.tile_k),
             warp_tile=(where(swap, n, WGMMA_M), where(swap, WGMMA_M, n)),
-            tiles=grid.tiles * grid.multicast_blocks,
+            tiles=grid.rows.typical_tiles * grid.counts[1] * product.batches * grid.multicast_blocks,
             k_steps=k_partition.steps,
             blocks=scheduler.blocks,
             threads=grid.threads,
@@ -123,7 +149,7 @@ class Hopper(Family):
             registers=consumers.registers,
             shared_bytes=shared_bytes,
             stages=pipeline.stages,
-            loads=(a.geometry, b.geometry),
+            loads=(a.geometry, weights[0].geometry),
             store=store.geometry,
             split=split,
             cluster=grid.cluster_size,

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ...dtypes import BFLOAT16, FLOAT16, Array, accumulator_type
+from ...dtypes import Array, accumulator_type
 from ...emulator.helpers import (
-    PRELUDE,
     HelperTable,
     load_vector,
     require_previous_kernel,
@@ -16,11 +15,13 @@ from ...emulator.helpers import (
 )
 from ...emulator.memory import Fault, Pointer, Registers
 from ...emulator.state import LANES, Block, Wait, Warp
-from ...emulator.tensor_cores import from_lanes, multiply_add, to_lanes
+from ...emulator.tensor_cores import from_lanes, multiply_add, to_lanes, x_from_lanes
 from ...emulator.tma import MappedTensor, swizzle
 from ...hardware import WARP
+from ...rules.tiled.emulation import HELPERS as TILED
+from ...rules.tiled.emulation import rounded, store_partials
 
-HELPERS = HelperTable(PRELUDE, store_staged=store_vector)
+HELPERS = HelperTable(TILED, store_staged=store_vector)
 HELPERS.ignore("setmaxnreg_inc", "setmaxnreg_dec", "prefetch_tensormap", "tma_prefetch")
 
 
@@ -193,15 +194,19 @@ def fence_operands(_: Warp, _count: int, accumulator: Registers) -> None:
 
 @HELPERS.per_warp
 def wgmma(
-    warp: Warp, n: int, x_transposed: int, y_transposed: int, accumulator: Registers, x: int, y: int, add: Any
-) -> None:
-    if accumulator.memory.needs_wgmma_fence:
+    warp: Warp, n: int, x_transposed: int, y_transposed: int, accumulator: Registers, x: int | Registers,
+    y: int, add: Any,
+) -> None:  # fmt: skip
+    if any(isinstance(each, Registers) and each.memory.needs_wgmma_fence for each in (accumulator, x)):
         raise Fault("wgmma was given registers with no wgmma.fence since their last ordinary use")
     accumulator.memory.needs_operand_fence = True
     operand = warp.block.operand
 
     def complete() -> None:
-        left = _described(warp, x, warp.index % 4 * 16 + np.arange(16)[:, None], x_transposed)
+        if isinstance(x, Registers):
+            left = x_from_lanes(x.columns(operand.numpy, 16 // operand.size))
+        else:
+            left = _described(warp, x, warp.index % 4 * 16 + np.arange(16)[:, None], x_transposed)
         right = _described(warp, y, np.arange(n)[:, None], y_transposed)
         entries = accumulator.columns(accumulator_type(operand).numpy, n // 2)
         before = from_lanes(entries) if add else np.zeros((16, n))
@@ -231,20 +236,10 @@ def unpack(warp: Warp, size: int, target: Pointer, words: Pointer) -> None:
     target.write(words.read(np.uint8, size), size, warp.active)
 
 
-def _rounded(values: Pointer, count: int, bfloat: int) -> Array:
-    return values.read(np.float32, count).astype((BFLOAT16 if bfloat else FLOAT16).numpy)
-
-
-@HELPERS.per_warp
-def store_pair(warp: Warp, size: int, bfloat: int, target: Pointer, values: Pointer) -> None:
-    warp.has_unfenced_writes |= target.memory is warp.block.shared
-    target.write(_rounded(values, 2, bfloat) if size == 2 else values.read(np.uint32, 2), 2, warp.active)
-
-
 @HELPERS.per_warp
 def stmatrix(warp: Warp, bfloat: int, row: Pointer, values: Pointer) -> None:
     warp.has_unfenced_writes = True
-    row.write(_rounded(values, 8, bfloat).reshape(WARP, 4, 2).transpose(1, 0, 2).reshape(WARP, 8), 8)
+    row.write(rounded(values, 8, bfloat).reshape(WARP, 4, 2).transpose(1, 0, 2).reshape(WARP, 8), 8)
 
 
 @HELPERS.per_warp
@@ -252,17 +247,6 @@ def st_async_partials(warp: Warp, target: Pointer, accumulator: Pointer, barrier
     peer = warp.block.cluster[rank]
     store_partials(warp, Pointer(peer.shared, target.offset), accumulator)
     _remote_mbarrier(peer, barrier).update(expected=-WARP * 16)
-
-
-@HELPERS.per_warp
-def store_partials(_: Warp, target: Pointer, accumulator: Pointer) -> None:
-    target.write(accumulator.read(np.uint32, 4), 4)
-
-
-@HELPERS.per_warp
-def add_partials(warp: Warp, accumulator: Pointer, source: Pointer) -> None:
-    dtype = np.int32 if warp.block.operand.is_integer else np.float32
-    accumulator.write(accumulator.read(dtype, 4) + source.read(dtype, 4), 4)
 
 
 @HELPERS.per_warp

@@ -10,27 +10,30 @@ Each warp has its own staging slots, so warps never wait for each other.
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from tvm import tirx
-
-from ...aliases import Buffer, Condition, Index, IRExpr, TeTensor
+from ...aliases import Buffer, Index, IRExpr
 from ...dag import Contraction
-from ...dag.stages import map_loads
 from ...dtypes import BFLOAT16, accumulator_type
 from ...geometry import Store
 from ...hardware import WARP
 from ...ir import flat_pointer
 from ...lowering.layout import CHUNK, fragment_position, swizzled
-from ...lowering.pieces import ChosenPiece
 from ...plan import Stage
+from ...rules.tiled.fragments import (
+    FRAGMENT_COLUMNS,
+    FRAGMENT_ENTRIES,
+    FRAGMENT_ROWS,
+    FragmentStore,
+    Preloaded,
+)
 from ...space import Term, where
 from .consumers import Consumers
 from .parts import BeginTile, ClusterWriter, TileScheduler, WorkTile
-from .preload import Preload, Preloaded
+from .preload import Preload
 from .scheduler import Grid
-from .tensor_maps import Tiled
-from .wgmma import FRAGMENT_COLUMNS, FRAGMENT_ENTRIES, FRAGMENT_ROWS, SWIZZLE_ATOM, WARPGROUP_WARPS, WGMMA_M
+from .tensor_maps import Tiled, following_rows
+from .wgmma import SWIZZLE_ATOM, WARPGROUP_WARPS
 
 
 class StoreEpilogue:
@@ -39,13 +42,16 @@ class StoreEpilogue:
     def __init__(
         self, stage: Stage, product: Contraction, consumers: Consumers, grid: Grid, scheduler: TileScheduler
     ) -> None:
-        self._product, self._consumers, self._scheduler = product, consumers, scheduler
+        self._product, self._consumers = product, consumers
         self._dtype = dtype = stage.task.problem.out_dtype
+        self.direct = FragmentStore(consumers, dtype, scheduler.overhangs)
         self._vector = math.gcd(
             product.contiguous, CHUNK // dtype.size
         )  # elements in the widest store along j
         view = Tiled.of(product.reduction.output, dtype, *product.folds)
-        self._tma = view if view and not view.row_period and self._vector * dtype.size == CHUNK else None
+        # TMA stops at the end of a tensor, but not at the end of an expert's rows.
+        is_usable = self._vector * dtype.size == CHUNK and not product.has_experts
+        self._tma = view if view and not view.row_period and is_usable else None
 
         self._slots = stage.knob(
             "slots",
@@ -65,7 +71,7 @@ class StoreEpilogue:
         self._preload = Preload(stage, product, consumers, grid.split)
 
         self.geometry: Store[Term] = Store(
-            vector=where(staged, self._vector, where(consumers.swap, 1, 2 - product.contiguous % 2)),
+            vector=where(staged, self._vector, self.direct.vector),
             row_bytes=where(staged, self._row_bytes, FRAGMENT_COLUMNS * dtype.size),
         )
 
@@ -73,7 +79,7 @@ class StoreEpilogue:
         if not (self._tma and w.at[self._slots]):
             return []
         box = FRAGMENT_ROWS, w.at[self._row_bytes] // self._dtype.size
-        return [w.tensor_map(self._product.name, self._tma.tensor_map(*box))]
+        return [w.tensor_map(self._product.name, following_rows(w.task, self._tma.tensor_map(*box)))]
 
     def init_mbarriers(self, w: ClusterWriter) -> None:
         """It has none."""
@@ -81,8 +87,9 @@ class StoreEpilogue:
     @contextlib.contextmanager
     def open(self, w: ClusterWriter) -> Iterator[BeginTile]:
         if not w.at[self._slots]:
+            warp = w.warp % w.at[self._consumers.tile_warps]
             yield lambda work: functools.partial(
-                self._store_from_registers, w, work, self._preloaded(w, work)
+                self.direct.store_all, w, work, warp, preloaded=self._preloaded(w, work)
             )
             return
         w.clear(staged := w.registers("staged", 1, "int32"))  # how many subtiles this warp has staged
@@ -90,76 +97,20 @@ class StoreEpilogue:
         if self._tma:
             w.call("tma_store_wait<0>")
 
-    def store_fragment(
-        self,
-        w: ClusterWriter,
-        work: WorkTile,
-        source: Buffer,
-        first: Index,
-        warp: IRExpr,
-        fragment: IRExpr,
-        preloaded: Preloaded = lambda _: {},
-    ) -> None:
-        """Store one fragment of one of the tile's warps, which this warp holds from source[first] on."""
-        product, output = self._product, w.tensors[self._product.name]
-        width = (
-            1 if w.at[self._consumers.swap] or product.contiguous % 2 else 2
-        )  # entries are neighbours along Y
-        inputs = self._inputs(w, work)
-        with w.unrolled("part", FRAGMENT_ENTRIES // width) as part:
-            i, j = self._position(w, work, warp, fragment, part * width)
-            i, j = w.let("i", i), w.let("j", j)
-            with w.when(self._is_inside(w, work, i, j)):
-                values = w.registers("values", width, accumulator_type(self._dtype).storage)
-                with w.unrolled("entry", width) as entry:
-                    number = first + part * width + entry
-                    value = product.epilogue(source[number], work.batch, i, j + entry)
-                    w.assign(values, entry, _reading(value, inputs, preloaded(number)))
-                offset = product.offset(work.batch, i, j)
-                if width == 2:
-                    w.call(self._store_pair, flat_pointer(output, offset), values.ptr_to([0]))
-                else:
-                    index = (*[0] * (len(output.shape) - 1), offset)
-                    w.assign(output, index, values[0].astype(self._dtype.storage))
-
-    def _inputs(self, w: ClusterWriter, work: WorkTile) -> dict[str, Buffer]:
-        """What the epilogue reads. The tile's piece of a concatenation stands for the whole."""
-        inputs = dict(w.tensors)
-        for x in self._product.epilogue_concatenations:
-            inputs[x.whole.name] = piece = ChosenPiece(x, work.origin[x.axis], w.tensors)
-            w.declare(piece.declaration)
-        return inputs
-
     def _preloaded(self, w: ClusterWriter, work: WorkTile) -> Preloaded:
         warp = w.warp % w.at[self._consumers.tile_warps]
 
         def position(fragment: IRExpr, entry: IRExpr, width: int) -> tuple[IRExpr, IRExpr]:
-            return self._clamped(w, self._position(w, work, warp, fragment, entry), width)
+            return self.direct.clamped(
+                w, work, self._consumers.position(w, work, warp, fragment, entry), width
+            )
 
-        return self._preload.emit(w, self._inputs(w, work), work.batch, position)
-
-    def _clamped(
-        self, w: ClusterWriter, position: tuple[IRExpr, IRExpr], width: int = 1
-    ) -> tuple[IRExpr, IRExpr]:
-        """What lies outside the output is dropped later, but the epilogue's own reads must stay inside."""
-        last = self._product.shape[0] - 1, self._product.shape[1] - width
-        i, j = (
-            tirx.min(x, last[axis]) if self._scheduler.overhangs(w.at, axis) else x
-            for axis, x in enumerate(position)
-        )
-        return i, j
-
-    def _store_from_registers(
-        self, w: ClusterWriter, work: WorkTile, preloaded: Preloaded, accumulator: Buffer
-    ) -> None:
-        warp = w.warp % w.at[self._consumers.tile_warps]
-        with w.unrolled("fragment", w.at[self._consumers.fragments]) as fragment:
-            self.store_fragment(w, work, accumulator, fragment * FRAGMENT_ENTRIES, warp, fragment, preloaded)
+        return self._preload.emit(w, self.direct.inputs(w, work), work.batch, position)
 
     def _store_staged(
         self, w: ClusterWriter, work: WorkTile, preloaded: Preloaded, staged: Buffer, accumulator: Buffer
     ) -> None:
-        at, product, inputs = w.at, self._product, self._inputs(w, work)
+        at, inputs = w.at, self.direct.inputs(w, work)
         warp, slots = w.warp % at[self._consumers.tile_warps], at[self._slots]
         fragments = at[self._row_bytes] // (FRAGMENT_COLUMNS * self._dtype.size)  # in a subtile
         with w.unrolled("subtile", at[self._consumers.fragments] // fragments) as subtile:
@@ -168,10 +119,9 @@ class StoreEpilogue:
                 "values", fragments * FRAGMENT_ENTRIES, accumulator_type(self._dtype).storage
             )
             with w.unrolled("entry", fragments * FRAGMENT_ENTRIES) as entry:
-                i, j = self._clamped(w, self._position(w, work, warp, first, entry))
+                i, j = self.direct.clamped(w, work, self._consumers.position(w, work, warp, first, entry))
                 number = first * FRAGMENT_ENTRIES + entry
-                value = product.epilogue(accumulator[number], work.batch, i, j)
-                w.assign(values, entry, _reading(value, inputs, preloaded(number)))
+                w.assign(values, entry, self.direct.value(work, accumulator, number, i, j, inputs, preloaded))
 
             slot = w.let("staging_slot", w.warp * slots + staged[0] % slots)
             w.assign(staged, 0, staged[0] + 1)
@@ -181,7 +131,8 @@ class StoreEpilogue:
             w.call("syncwarp")
             self._stage_subtile(w, slot, values, fragments)
             top, left = (
-                start + x for start, x in zip(work.origin, self._corner(w, warp, first), strict=True)
+                start + x
+                for start, x in zip(work.origin, self._consumers.corner(w, warp, first), strict=True)
             )
             if self._tma:
                 w.call("fence_proxy_async")
@@ -207,7 +158,7 @@ class StoreEpilogue:
         with w.unrolled("pair", fragments * 2) as pair:
             row, column = fragment_position(w.lane, pair * 2)
             w.call(
-                self._store_pair,
+                self.direct.store_pair,
                 self._staged(w, slot, row, column * self._dtype.size),
                 values.ptr_to([pair * 2]),
             )
@@ -224,7 +175,7 @@ class StoreEpilogue:
             with w.unrolled("sweep", FRAGMENT_ROWS * lanes // WARP) as sweep:
                 row = sweep * (WARP // lanes) + w.lane // lanes
                 target = flat_pointer(w.tensors[product.name], product.offset(work.batch, top + row, j))
-                inside = self._is_inside(w, work, top + row, j)
+                inside = self.direct.is_inside(w, work, top + row, j)
                 w.call(f"store_staged<{vector}>", target, self._staged(w, slot, row, byte), inside)
 
     def _staged(self, w: ClusterWriter, slot: IRExpr, row: Index, byte: Index) -> IRExpr:
@@ -232,35 +183,3 @@ class StoreEpilogue:
         row_bytes = w.at[self._row_bytes]
         within = row * row_bytes + swizzled(row, byte // CHUNK, row_bytes) * CHUNK + byte % CHUNK
         return w.shared(self._staging, slot * (FRAGMENT_ROWS * row_bytes), within)
-
-    def _is_inside(self, w: ClusterWriter, work: WorkTile, i: IRExpr, j: IRExpr) -> Condition:
-        shape = self._product.shape
-        tests = [x < shape[axis] for axis, x in enumerate((i, j)) if self._scheduler.overhangs(w.at, axis)]
-        tests += self._product.in_output(work.batch, i, j)
-        return tirx.all(*tests) if tests else True
-
-    @property
-    def _store_pair(self) -> str:
-        return f"store_pair<{self._dtype.size}, {self._dtype == BFLOAT16:d}>"
-
-    def _corner(self, w: ClusterWriter, warp: IRExpr, fragment: IRExpr) -> tuple[IRExpr, IRExpr]:
-        """Of a warp's fragment, along X and Y within the tile."""
-        across = w.at[self._consumers.y_rows] // FRAGMENT_COLUMNS
-        m_tile = warp // WARPGROUP_WARPS * w.at[self._consumers.m_tiles] + fragment // across
-        return m_tile * WGMMA_M + warp % WARPGROUP_WARPS * FRAGMENT_ROWS, fragment % across * FRAGMENT_COLUMNS
-
-    def _position(
-        self, w: ClusterWriter, work: WorkTile, warp: IRExpr, fragment: IRExpr, entry: IRExpr
-    ) -> tuple[IRExpr, IRExpr]:
-        """Of one of this lane's entries, along i and j in the output."""
-        (top, left), (down, right) = self._corner(w, warp, fragment), fragment_position(w.lane, entry)
-        i, j = self._consumers.as_xy(w.at, (top + down, left + right))
-        return work.origin[0] + i, work.origin[1] + j
-
-
-def _reading(value: IRExpr, inputs: Mapping[str, Buffer], preloaded: Mapping[str, IRExpr]) -> IRExpr:
-    def element(tensor: TeTensor, index: list[IRExpr]) -> IRExpr:
-        name = tensor.op.name
-        return preloaded[name] if name in preloaded else inputs[name][tuple(index)]
-
-    return map_loads(value, element)

@@ -115,6 +115,11 @@ HELPER void tma_prefetch(uint64_t map, int column, int row) {
   asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" :: "l"(map), "r"(column), "r"(row));
 }
 
+HELPER void tma_prefetch(uint64_t map, int column, int row, int layer) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+               :: "l"(map), "r"(column), "r"(row), "r"(layer));
+}
+
 HELPER void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 template <typename... Int> HELPER void tma_store(const void* from, uint64_t map, Int... where) {
@@ -162,22 +167,6 @@ template <int N, typename T> HELPER void fence_operands(T* x) {
 
 // ---- Epilogue ----
 
-HELPER uint32_t bits(float x) { return __float_as_uint(x); }
-HELPER uint32_t bits(int x) { return x; }
-
-template <int BFLOAT> HELPER uint32_t pack(const float* x) {
-  uint32_t pair;
-  if (BFLOAT) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x[1]), "f"(x[0]));
-  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x[1]), "f"(x[0]));
-  return pair;
-}
-
-// Two neighbouring results, rounded to BYTES each.
-template <int BYTES, int BFLOAT, typename T> HELPER void store_pair(void* to, const T* x) {
-  if constexpr (BYTES == 2) *(uint32_t*)to = pack<BFLOAT>(x);
-  else *(uint2*)to = make_uint2(bits(x[0]), bits(x[1]));
-}
-
 // Volatile, or the compiler would move the load down to its first use. Nothing may touch the words until
 // then, as a warp that unpacks them has to wait for them.
 template <int BYTES> HELPER void preload(int32_t* words, const void* from) {
@@ -217,18 +206,6 @@ template <typename T> HELPER void st_async_partials(void* to, const T* x, void* 
                " [%0], {%1, %2, %3, %4}, [%5];"
                :: "r"(peer_address(to, rank)), "r"(bits(x[0])), "r"(bits(x[1])), "r"(bits(x[2])),
                   "r"(bits(x[3])), "r"(peer_address(barrier, rank)) : "memory");
-}
-
-template <typename T> struct __align__(16) Four { T x[4]; };
-
-template <typename T> HELPER void store_partials(void* to, const T* x) {
-  *(Four<T>*)to = {x[0], x[1], x[2], x[3]};
-}
-
-template <typename T> HELPER void add_partials(T* x, const void* from) {
-  const Four<T> other = *(const Four<T>*)from;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) x[i] += other.x[i];
 }
 
 // A flag passes one warp's writes to a warp of another block. The acquiring warp resets it for the next call.

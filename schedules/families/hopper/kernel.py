@@ -11,6 +11,7 @@ from ...dag import Contraction
 from ...lowering.program import Program, cuda_source
 from ...plan import Stage
 from ...rules.pack import is_packed_on_every_call
+from ...rules.tiled import shared_source
 from ...shared_memory import SharedMemoryPlanner
 from ...space import Binding, Expr
 from ...task import Task
@@ -57,16 +58,20 @@ class WarpSpecializedKernel:
         w = ClusterWriter(
             self.task, at, self.scheduler.blocks, grid.threads, self.shared_memory, grid.cluster_size
         )
+        if grid.rows.reads_memory and at[self.dependent_launch] != SERIAL:
+            w.call("griddep_wait")
+        w.row_tiles = grid.rows.count(w)
         producer_warp = at[self.consumers.count] * WARPGROUP_WARPS
         with w.when(w.warp >= producer_warp):
             self._producer(w, w.warp == producer_warp)
         with w.otherwise():
             self._consumer(w)
         return w.finish(
-            cuda_source(__package__, "hopper") + self.mainloop.wgmma_source(at),
+            shared_source(grid.product) + cuda_source(__package__, "hopper") + self.mainloop.wgmma_source(at),
             cluster=at[grid.cluster_size],
             dependent=at[self.dependent_launch] != SERIAL,
             whole_sm=bool(at[self.consumers.reallocates_registers]),
+            row_tiles=self.scheduler.row_tiles(at),
         )
 
     def _producer(self, w: ClusterWriter, is_first_warp: IRExpr) -> None:

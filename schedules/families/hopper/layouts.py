@@ -19,6 +19,8 @@ def readable_by_tma(product: Contraction, instruction: Instruction) -> Contracti
     size = instruction.operand.size
 
     def readable(x: Operand) -> Operand:
+        if x.axis and product.quantization:  # whose layout was made for it
+            return x
         usable = instruction.transposes or not x.transposed
         in_place = [x, _in_whole_panels(x)] if usable else []
         if found := next(filter(tma_view_of, in_place), None):
@@ -30,9 +32,29 @@ def readable_by_tma(product: Contraction, instruction: Instruction) -> Contracti
             return copy
         raise InputError(f"the hopper family cannot take {x.name}: TMA cannot walk through its windows")
 
+    if product.more and not product.quantization:
+        return _laid_out_alike(product, instruction)
     if taps_of(product):
         product = by_taps(product, PANEL_ROW // size)
     return with_joined_epilogue(product.map_operands(readable))
+
+
+def _laid_out_alike(product: Contraction, instruction: Instruction) -> Contraction:
+    """One wgmma serves both terms of a dual product. So if one's weights lie along k, the other's must."""
+
+    def in_place(x: Operand) -> bool:
+        return isinstance(tma_view_of(x), Tiled) and (instruction.transposes or not x.transposed)
+
+    transposes = all(x.transposed and in_place(x) for x in product.operands[1:])
+
+    def readable(x: Operand) -> Operand:
+        is_alike = x.axis == 0 or x.transposed == transposes
+        return x if is_alike and in_place(x) else packed(x, CHUNK // x.dtype.size)
+
+    product = product.map_operands(readable)
+    if not all(map(tma_view_of, product.operands)):
+        raise InputError(f"the hopper family cannot take {product.name}: TMA cannot read its operands")
+    return product
 
 
 def _in_whole_panels(x: Operand) -> Operand:

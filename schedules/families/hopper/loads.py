@@ -22,7 +22,7 @@ from .consumers import Consumers
 from .parts import ClusterWriter, OperandAt, WorkTile
 from .pipeline import Pipeline
 from .scheduler import Grid
-from .tensor_maps import tma_view_of
+from .tensor_maps import following_rows, tma_view_of
 from .wgmma import PANEL_ROW, SWIZZLE_ATOM, SWIZZLE_ROWS
 
 LARGEST_BOX = 256
@@ -93,6 +93,8 @@ class TmaLoad:
     def tensor_maps(self, w: ClusterWriter) -> list[IRExpr]:
         box = self._box_rows(w.at), PANEL_ROW // self.operand.dtype.size
         maps = [view.tensor_map(*box) for view in self._views]
+        if self.operand.axis == 0:
+            maps = [following_rows(w.task, x) for x in maps]
         return [
             w.tensor_map(f"{self.operand.name}_piece_{n}" if n else self.operand.name, x)
             for n, x in enumerate(maps)

@@ -1,18 +1,20 @@
 """The consumers' loop over k, and the two ways in which it updates the accumulator."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
 
 from ...aliases import Buffer, Index, IRExpr
+from ...ops.scaling import BLOCK
 from ...plan import Stage
+from ...rules.tiled.block_scales import BlockScales
 from ...space import Binding, where
 from .consumers import Consumers
 from .parts import MBARRIER, AccumulatorUpdate, ClusterWriter, Issue, OperandTransform, Release, WorkTile
 from .pipeline import Pipeline
-from .wgmma import FRAGMENT_ENTRIES, PANEL_ROW, WARPGROUP_WARPS, WGMMA_M, wgmma_source
+from .wgmma import PANEL_ROW, WARPGROUP_WARPS, WGMMA_M, wgmma_from_registers_source, wgmma_source
 
 
 class Mainloop:
@@ -27,13 +29,12 @@ class Mainloop:
         stage: Stage,
         consumers: Consumers,
         pipeline: Pipeline,
-        operands: tuple[OperandTransform, OperandTransform],
+        operands: Sequence[OperandTransform],
+        update: AccumulatorUpdate,
     ) -> None:
-        self._consumers, self._pipeline, self._operands = consumers, pipeline, operands
-        self._update: AccumulatorUpdate = (
-            InPlaceUpdate(consumers) if consumers.instruction.full_precision else PromotedUpdate(consumers)
-        )
-        y_bytes = where(consumers.swap, *(x.source.bytes for x in operands))
+        """The `operands` are A, and then each term's weights, unless the update converts them itself."""
+        self._consumers, self._pipeline, self._operands, self._update = consumers, pipeline, operands, update
+        y_bytes = where(consumers.swap, operands[0].source.bytes, operands[-1].source.bytes)
         stage.require(
             consumers.x_rows * PANEL_ROW + y_bytes >= WGMMA_M * PANEL_ROW,
             "what wgmma reads past a thin tile is within shared memory",
@@ -41,10 +42,14 @@ class Mainloop:
         self._order = stage.shared_buffer(2 * MBARRIER * consumers.ping_pong, MBARRIER)
 
     def wgmma_source(self, at: Binding) -> str:
-        x, y = self._consumers.as_xy(at, self._operands)
-        return wgmma_source(
-            self._consumers.instruction, at[self._consumers.wgmma_n], (x.transposed, y.transposed)
-        )
+        c = self._consumers
+        source = wgmma_from_registers_source if c.product.quantization else wgmma_source
+        return source(c.instruction, at[c.wgmma_n], self._transposed(at))
+
+    def _transposed(self, at: Binding) -> tuple[bool, bool]:
+        a, *weights = (x.transposed for x in self._operands)
+        x, y = self._consumers.as_xy(at, (a, any(weights)))
+        return x, y
 
     def init_mbarriers(self, w: ClusterWriter) -> None:
         if w.at[self._consumers.ping_pong]:
@@ -54,21 +59,33 @@ class Mainloop:
     def open(self, w: ClusterWriter) -> Callable[[WorkTile], Buffer]:
         """Emit the set-up for all tiles. The result emits one work tile's loop, and gives its accumulator."""
         at, consumers = w.at, self._consumers
-        x, y = consumers.as_xy(at, self._operands)
+        x_transposed, y_transposed = self._transposed(at)
         warpgroup = w.warp % at[consumers.tile_warps] // WARPGROUP_WARPS
-        x_at, y_at = x.open(w, warpgroup * (at[consumers.m_tiles] * WGMMA_M)), y.open(w, 0)
-        wgmma = f"wgmma<{at[consumers.wgmma_n]}, {x.transposed:d}, {y.transposed:d}>"
+        first_a, first_b = consumers.as_xy(at, (warpgroup * (at[consumers.m_tiles] * WGMMA_M), 0))
+        a_at, *b_at = (each.open(w, first_b if n else first_a) for n, each in enumerate(self._operands))
+        wgmma = f"wgmma<{at[consumers.wgmma_n]}, {x_transposed:d}, {y_transposed:d}>"
         release = functools.partial(self._pipeline.consumer_release, w)
 
         def multiply(work: WorkTile) -> Buffer:
-            def issue(accumulator: IRExpr, row: Index, column: Index, k: Index, add: IRExpr) -> None:
-                w.call(wgmma, accumulator, x_at(slot, row, k), y_at(slot, column, k), add)
+            def issue(
+                accumulator: IRExpr,
+                term: int,
+                x: Index,
+                y: Index,
+                k: Index,
+                add: IRExpr,
+                fragment: IRExpr | None = None,
+            ) -> None:
+                x_at, y_at = consumers.as_xy(
+                    at, (a_at, b_at[term] if fragment is None else lambda *_: fragment)
+                )
+                w.call(wgmma, accumulator, x_at(slot, x, k), y_at(slot, y, k), add)
 
             accumulator = self._update.begin(w)
             self._wait_for_turn(w, work)
             with w.loop("step", work.steps) as step:
                 slot = self._pipeline.consumer_wait(w, work.steps_before + step)
-                self._update.step(w, accumulator, work, step, issue, release)
+                self._update.step(w, accumulator, work, step, slot, issue, release)
             self._pass_turn(w, work)
             self._update.end(w, accumulator, work, release)
             return accumulator
@@ -90,19 +107,14 @@ class Mainloop:
                 w.call("mbarrier_arrive", w.shared(self._order, (1 - work.number % 2) * MBARRIER))
 
 
-def _new_accumulator(w: ClusterWriter, consumers: Consumers) -> Buffer:
-    entries = w.at[consumers.fragments] * FRAGMENT_ENTRIES
-    return w.registers("accumulator", entries, consumers.instruction.accumulator.storage)
-
-
-@dataclass(frozen=True)
 class InPlaceUpdate:
     """wgmma adds to the accumulator itself. One step stays in flight while the next is issued."""
 
-    consumers: Consumers
+    def __init__(self, consumers: Consumers) -> None:
+        self.consumers = consumers
 
     def begin(self, w: ClusterWriter) -> Buffer:
-        return _new_accumulator(w, self.consumers)  # the first wgmma overwrites it, so it needs no clearing
+        return self.consumers.new_accumulator(w)  # the first wgmma overwrites it, so it needs no clearing
 
     def step(
         self,
@@ -110,18 +122,37 @@ class InPlaceUpdate:
         accumulator: Buffer,
         work: WorkTile,
         step: IRExpr,
+        slot: IRExpr,
         issue: Issue,
         release: Release,
     ) -> None:
-        c, depth = self.consumers, self.consumers.instruction.k
-        w.call("wgmma_fence")
-        with w.unrolled("k", w.at[c.tile_k] // depth) as k, w.unrolled("m_tile", w.at[c.m_tiles]) as m_tile:
-            own = accumulator.ptr_to([m_tile * (w.at[c.wgmma_n] // 2)])
-            issue(own, m_tile * WGMMA_M, 0, k * depth, tirx.any(k > 0, step > 0))
-        w.call("wgmma_commit")
-        w.call("wgmma_wait<1>")
+        self._multiply(w, accumulator, step, 0, w.at[self.consumers.tile_k], issue)
         with w.when(step > 0):
             release(work.steps_before + step - 1)
+
+    def _multiply(
+        self,
+        w: ClusterWriter,
+        accumulator: Buffer,
+        step: IRExpr,
+        first: Index,
+        depth: int,
+        issue: Issue,
+        fragment: Callable[[int, Index, Index], IRExpr | None] = lambda *_: None,
+    ) -> None:
+        """Issue `depth` of k from `first` on, and wait for all that was issued before.
+
+        `fragment(term, m_tile, k)` gives X, where it is in registers.
+        """
+        c, m_tiles = self.consumers, w.at[self.consumers.m_tiles]
+        w.call("wgmma_fence")
+        with w.unrolled("k", depth // c.instruction.k) as number, w.unrolled("m_tile", m_tiles) as m_tile:
+            k = first + number * c.instruction.k
+            for term in range(c.product.terms):
+                own = accumulator.ptr_to([(term * m_tiles + m_tile) * (w.at[c.wgmma_n] // 2)])
+                issue(own, term, m_tile * WGMMA_M, 0, k, tirx.any(k > 0, step > 0), fragment(term, m_tile, k))
+        w.call("wgmma_commit")
+        w.call("wgmma_wait<1>")
 
     def end(self, w: ClusterWriter, accumulator: Buffer, work: WorkTile, release: Release) -> None:
         w.call("wgmma_wait<0>")
@@ -134,9 +165,10 @@ class PromotedUpdate:
     """fp8 tensor cores accumulate in few bits, so CUDA cores promote each step's results to fp32."""
 
     consumers: Consumers
+    scales: BlockScales | None = None
 
     def begin(self, w: ClusterWriter) -> Buffer:
-        w.clear(accumulator := _new_accumulator(w, self.consumers))
+        w.clear(accumulator := self.consumers.new_accumulator(w))
         return accumulator
 
     def step(
@@ -145,25 +177,31 @@ class PromotedUpdate:
         accumulator: Buffer,
         work: WorkTile,
         step: IRExpr,
+        slot: IRExpr,
         issue: Issue,
         release: Release,
     ) -> None:
-        c, depth, n = self.consumers, self.consumers.instruction.k, w.at[self.consumers.wgmma_n]
-        entries, n_tiles = n // 2, w.at[c.y_rows] // n
-        parts = w.at[c.m_tiles] * n_tiles
+        c, n, tile_k = self.consumers, w.at[self.consumers.wgmma_n], w.at[self.consumers.tile_k]
+        entries, n_tiles, depth = n // 2, w.at[c.y_rows] // n, BLOCK if self.scales else tile_k
+        parts, blocks = w.at[c.m_tiles] * n_tiles, tile_k // depth
         unpromoted = w.registers("unpromoted", entries, str(accumulator.dtype))
-        with w.unrolled("part", parts) as part:
-            w.call("wgmma_fence")
-            with w.unrolled("k", w.at[c.tile_k] // depth) as k:
-                issue(unpromoted.ptr_to([0]), part // n_tiles * WGMMA_M, part % n_tiles * n, k * depth, k > 0)
-            w.call("wgmma_commit")
-            w.call("wgmma_wait<0>")
-            w.call(f"fence_operands<{entries}>", unpromoted.ptr_to([0]))
-            with w.when(tirx.EQ(part, tirx.const(parts - 1))):
-                release(work.steps_before + step)
-            with w.unrolled("entry", entries) as entry:
-                place = part * entries + entry
-                w.assign(accumulator, place, accumulator[place] + unpromoted[entry])
+        with w.unrolled("block", blocks) as block:
+            number = (work.first_step + step) * blocks + block
+            scale = self.scales and self.scales.load(w, work, w.warp % w.at[c.tile_warps], number)
+            with w.unrolled("part", parts) as part:
+                w.call("wgmma_fence")
+                with w.unrolled("k", depth // c.instruction.k) as k:
+                    x, y = part // n_tiles * WGMMA_M, part % n_tiles * n
+                    issue(unpromoted.ptr_to([0]), 0, x, y, block * depth + k * c.instruction.k, k > 0)
+                w.call("wgmma_commit")
+                w.call("wgmma_wait<0>")
+                w.call(f"fence_operands<{entries}>", unpromoted.ptr_to([0]))
+                with w.when(tirx.EQ(block * parts + part, tirx.const(blocks * parts - 1))):
+                    release(work.steps_before + step)
+                with w.unrolled("entry", entries) as entry:
+                    place = part * entries + entry
+                    value = unpromoted[entry] * scale(place) if scale else unpromoted[entry]
+                    w.assign(accumulator, place, accumulator[place] + value)
 
     def end(self, w: ClusterWriter, accumulator: Buffer, work: WorkTile, release: Release) -> None:
         """Every step has already been waited for and released."""

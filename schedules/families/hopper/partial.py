@@ -16,12 +16,12 @@ from ...aliases import Buffer, Index, IRExpr
 from ...dag import Contraction
 from ...hardware import LARGEST_INDEX, WARP
 from ...plan import Stage
+from ...rules.tiled.fragments import FRAGMENT_ENTRIES
 from ...space import Expr, ceil_div, minimum, where
 from .consumers import Consumers
 from .epilogue import StoreEpilogue
 from .parts import MBARRIER, BeginTile, ClusterWriter, FinishTile, WorkTile
 from .scheduler import MAX_CLUSTER, Grid, K, StaticScheduler
-from .wgmma import FRAGMENT_ENTRIES
 
 LANE_BYTES = 4 * FRAGMENT_ENTRIES  # of one fragment
 FRAGMENT_BYTES = WARP * LANE_BYTES
@@ -43,6 +43,10 @@ class KPartition:
         is_uneven = grid.persistent & (tiles % resident != 0)
         stage.require(self.stream_k.implies(is_uneven), "stream-K evens out a persistent grid")
         stage.require(self.stream_k.implies(tiles * steps >= resident), "every share of stream-K has work")
+        if grid.rows.vary:
+            stage.require(
+                self.stream_k.implies(grid.rows.is_steady), "stream-K's shares are the same on every call"
+            )
         # A whole wave joins the partial one, so that no tile is cut into more than two work tiles.
         self.streamed_tiles = where(self.stream_k, minimum(tiles, tiles % resident + resident), 0)
         if (largest := self.streamed_tiles * steps * resident).bounds[1] > LARGEST_INDEX:
@@ -66,7 +70,9 @@ class ReducingEpilogue:
         self._tile_fragments = consumers.storing_warps * consumers.fragments
         self._owned = ceil_div(self._tile_fragments, grid.split)  # the most that one block adds up
         # Peers write their fragments here, and complete them on the mbarrier that follows.
-        self._inbox_bytes = self._owned * grid.split * FRAGMENT_BYTES
+        self._terms = consumers.product.terms
+        self._cell_bytes = self._terms * FRAGMENT_BYTES  # a fragment of each term
+        self._inbox_bytes = self._owned * grid.split * self._cell_bytes
         size = stage.derive("bytes", where(grid.split > 1, self._inbox_bytes + MBARRIER, 0))
         self._inbox = stage.shared_buffer(size, LANE_BYTES)
 
@@ -78,7 +84,7 @@ class ReducingEpilogue:
             owned = (w.at[self._tile_fragments] + split - 1 - self._grid.coordinate(w, K)) // split
             with w.when(w.lane < 1):
                 w.call("mbarrier_init", self._mbarrier(w), 1)
-                w.call("mbarrier_arrive_expect_tx", self._mbarrier(w), owned * (split * FRAGMENT_BYTES))
+                w.call("mbarrier_arrive_expect_tx", self._mbarrier(w), owned * (split * self._cell_bytes))
 
     @contextlib.contextmanager
     def open(self, w: ClusterWriter) -> Iterator[BeginTile]:
@@ -96,18 +102,20 @@ class ReducingEpilogue:
         split, multicast_blocks = at[self._grid.split], at[self._grid.multicast_blocks]
         warps, fragments = at[self._consumers.storing_warps], at[self._consumers.fragments]
 
-        def cell(number: Index) -> IRExpr:
-            return w.shared(self._inbox, number * FRAGMENT_BYTES, w.lane * LANE_BYTES)
+        def cell(number: Index, term: Index) -> IRExpr:
+            return w.shared(
+                self._inbox, number * self._cell_bytes, term * FRAGMENT_BYTES, w.lane * LANE_BYTES
+            )
 
         if multicast_blocks == 1:  # without multicast, this is the first time that a peer is touched
             w.call("cluster_wait")
-        with w.unrolled("fragment", fragments) as fragment:
+        with w.unrolled("fragment", fragments) as fragment, w.unrolled("term", self._terms) as term:
             index = w.let("index", w.warp * fragments + fragment)
-            source = accumulator.ptr_to([fragment * FRAGMENT_ENTRIES])
+            source = accumulator.ptr_to([(term * fragments + fragment) * FRAGMENT_ENTRIES])
             owner = index % split * multicast_blocks + w.rank % multicast_blocks
             w.call(
                 "st_async_partials",
-                cell(index // split * split + own_slice),
+                cell(index // split * split + own_slice, term),
                 source,
                 self._mbarrier(w),
                 owner,
@@ -116,10 +124,10 @@ class ReducingEpilogue:
         with w.unrolled("turn", -(-at[self._owned] // warps)) as turn:
             first = w.let("cell", (turn * warps + w.warp) * split)
             with w.when((index := first + own_slice) < at[self._tile_fragments]):
-                w.clear(total := w.registers("total", FRAGMENT_ENTRIES, str(accumulator.dtype)))
-                with w.unrolled("peer", split) as peer:
-                    w.call("add_partials", total.ptr_to([0]), cell(first + peer))
-                self._store.store_fragment(w, work, total, 0, index // fragments, index % fragments)
+                w.clear(total := w.registers("total", self._terms * FRAGMENT_ENTRIES, str(accumulator.dtype)))
+                with w.unrolled("peer", split) as peer, w.unrolled("term", self._terms) as term:
+                    w.call("add_partials", total.ptr_to([term * FRAGMENT_ENTRIES]), cell(first + peer, term))
+                self._store.direct.store(w, work, total, 0, index // fragments, index % fragments)
 
     def _reduce_in_workspace(
         self, w: ClusterWriter, work: WorkTile, store_tile: FinishTile, accumulator: Buffer
@@ -132,7 +140,7 @@ class ReducingEpilogue:
         blocks, warps, fragments = (
             at[self._scheduler.blocks],
             at[consumers.storing_warps],
-            at[consumers.fragments],
+            at[consumers.fragments] * self._terms,
         )
         partials = w.workspace(
             "partial", (blocks, warps, fragments, WARP, FRAGMENT_ENTRIES), str(accumulator.dtype)

@@ -19,7 +19,9 @@ from typing import Protocol, TypeAlias
 
 from ... import ir
 from ...aliases import Buffer, Index, IRExpr
+from ...kernel import RowTiles
 from ...lowering.writer import KernelWriter
+from ...rules.tiled.rows import OutputTile
 from ...shared_memory import SharedBuffer, SharedMemoryPlanner
 from ...space import Binding, Expr, Term
 from ...task import Task
@@ -29,6 +31,8 @@ MBARRIER = 8  # bytes
 
 class ClusterWriter(KernelWriter):
     """A kernel's writer that also knows its block's `cluster`, and its `rank` there."""
+
+    row_tiles: Index  # of this call, which the kernel counts before its warps take their roles
 
     def __init__(
         self,
@@ -48,13 +52,11 @@ class ClusterWriter(KernelWriter):
 
 
 @dataclass(frozen=True)
-class WorkTile:
+class WorkTile(OutputTile):
     """Some consecutive k steps of one output tile."""
 
     number: IRExpr  # among this block's work tiles
     tile: IRExpr  # among the grid's cluster tiles
-    batch: IRExpr
-    origin: tuple[IRExpr, IRExpr]  # its first row and column in the output
     first_step: IRExpr
     steps: IRExpr  # at least one
     steps_before: IRExpr  # that this block has taken on earlier work tiles
@@ -80,6 +82,9 @@ class TileScheduler(Protocol):
 
     def overhangs(self, at: Binding, axis: int) -> bool:
         """Whether a tile can reach past the output along i (0) or j (1), so that stores need a mask."""
+
+    def row_tiles(self, at: Binding) -> RowTiles | None:
+        """How `blocks` follows a run-time M."""
 
 
 class OperandLoad(Protocol):
@@ -120,8 +125,23 @@ class OperandTransform(Protocol):
         """Emit what is done once for all tiles. Later positions count from `first_position`."""
 
 
-# (accumulator, X position, Y position, k, whether to add rather than overwrite): emits one wgmma
-Issue: TypeAlias = Callable[[IRExpr, Index, Index, Index, IRExpr], None]
+class Issue(Protocol):
+    def __call__(
+        self,
+        accumulator: IRExpr,
+        term: int,
+        x: Index,
+        y: Index,
+        k: Index,
+        add: IRExpr,
+        fragment: IRExpr | None = None,
+    ) -> None:
+        """Emit one wgmma, on those positions of X and Y in the step's slot. Without `add`, it overwrites.
+
+        With the address of a `fragment`, X comes from those registers instead.
+        """
+
+
 # (step, counted across the block's work tiles): tells the producer that this warp has done with its slot
 Release: TypeAlias = Callable[[Index], None]
 
@@ -141,6 +161,7 @@ class AccumulatorUpdate(Protocol):
         accumulator: Buffer,
         work: WorkTile,
         step: IRExpr,
+        slot: IRExpr,
         issue: Issue,
         release: Release,
     ) -> None:

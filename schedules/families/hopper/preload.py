@@ -6,9 +6,9 @@
 A warp would otherwise wait for device memory after its last wgmma, with nothing to hide the wait behind.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 import tvm
 from tvm import tirx
@@ -20,15 +20,12 @@ from ...dag.stages import loads
 from ...dtypes import accumulator_type
 from ...ir import find, is_call
 from ...plan import Stage
+from ...rules.tiled.fragments import FRAGMENT_COLUMNS, FRAGMENT_ENTRIES, Preloaded
 from ...space import Binding, Term, pick, where
 from .consumers import CONSUMER_REGISTERS, EPILOGUE_REGISTERS, LAUNCH_REGISTERS, Consumers
 from .parts import ClusterWriter
-from .wgmma import FRAGMENT_COLUMNS, FRAGMENT_ENTRIES
 
 WORD = 4  # bytes in a register
-
-# Emits the unpacking of an accumulator entry's elements, and gives each by the name of its tensor.
-Preloaded: TypeAlias = Callable[[IRExpr], Mapping[str, IRExpr]]
 
 
 class Position(Protocol):
@@ -96,7 +93,7 @@ class Preload:
         ):
             fragment = row // 2 * across + column * width // 2
             i, j = position(fragment, row % 2 * 2 + column * width % 2, width)
-            reads = loads(self._product.epilogue(_any_total(self._product), batch, i, j))
+            reads = loads(self._product.epilogue(_any_totals(self._product), batch, i, j))
             index = next(index for tensor, index in reads if tensor.op.name == x.access.name)
             target = registers.ptr_to([(row * columns + column) * words])
             w.call(f"preload<{width * x.access.itemsize}>", target, source.ptr_to(index))
@@ -120,7 +117,7 @@ class Preload:
 def _inputs_of(product: Contraction) -> list[_Input]:
     """An epilogue with a guard has none, as a read may be safe only under it."""
     reduction, (batch, i, j) = product.reduction, product.folds
-    value = reduction.epilogue([_any_total(product)], {x: x.var for x in reduction.spatial})
+    value = reduction.epilogue(_any_totals(product), {x: x.var for x in reduction.spatial})
     accesses, found = accesses_in(value, reduction.spatial), []
     if any(is_call(x, "prim.if_then_else") for x in find(value, tvm.ir.Call)):
         return []
@@ -132,5 +129,5 @@ def _inputs_of(product: Contraction) -> list[_Input]:
     return found
 
 
-def _any_total(product: Contraction) -> IRExpr:
-    return tirx.Var("total", accumulator_type(product.a.dtype).storage)
+def _any_totals(product: Contraction) -> list[IRExpr]:
+    return [tirx.Var("total", accumulator_type(product.a.dtype).storage)] * product.terms

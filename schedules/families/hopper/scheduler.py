@@ -12,10 +12,11 @@ from tvm import tirx
 from ...aliases import Index, IRExpr
 from ...dag import Contraction
 from ...hardware import WARP
-from ...lowering.layout import batch_and_tile, rasterized
+from ...kernel import RowTiles
 from ...plan import Stage
 from ...rules.common import AXES, raster_group
-from ...space import Binding, Expr, ceil_div, where
+from ...rules.tiled.rows import rows_of
+from ...space import Binding, Expr, Knob, ceil_div, where
 from .consumers import Consumers
 from .parts import ClusterWriter, WorkTile
 from .wgmma import WARPGROUP_WARPS
@@ -31,7 +32,7 @@ class Grid:
         self,
         stage: Stage,
         product: Contraction,
-        tile: tuple[Expr, Expr],
+        tile: tuple[Knob, Knob],
         consumers: Consumers,
         cluster: tuple[Expr, Expr],
         split: Expr,
@@ -44,10 +45,9 @@ class Grid:
         self.multicast_blocks = cluster[I] * cluster[J]  # that work on the same slice of k
         self.cluster_size = stage.derive("cluster", self.multicast_blocks * split)
         stage.require(self.cluster_size <= MAX_CLUSTER, "a cluster has at most 8 blocks")
-        self.counts = [
-            stage.derive(f"clusters_{AXES[axis]}", ceil_div(product.shape[axis], tile[axis] * cluster[axis]))
-            for axis in (I, J)
-        ]
+        self.rows = rows_of(stage, product, tile[I], cluster[I])
+        most = self.rows.most_tiles, ceil_div(product.shape[J], tile[J] * cluster[J])
+        self.counts = [stage.derive(f"clusters_{AXES[axis]}", most[axis]) for axis in (I, J)]
         self.tiles = stage.derive("cluster_tiles", self.counts[I] * self.counts[J] * product.batches)
         self.raster = raster_group(stage, self.counts[I])
 
@@ -78,6 +78,8 @@ class StaticScheduler:
         stage.require(grid.persistent.implies(has_several), "a persistent block has more than one tile")
         # The fewest clusters that take no more waves: the other SMs would only contend for L2 and power.
         enough = ceil_div(grid.tiles, ceil_div(grid.tiles, grid.resident))
+        if grid.rows.vary:
+            enough = where(grid.rows.is_steady, enough, grid.resident)
         self._clusters = where(stream_k, grid.resident, where(grid.persistent, enough, grid.tiles))
         self.blocks: Expr = stage.derive("blocks", self._clusters * grid.cluster_size)
 
@@ -101,12 +103,15 @@ class StaticScheduler:
                 steps = tirx.Select(is_streamed, tirx.min(stop - base, k_steps) - begin, k_steps)
                 before = tirx.Select(is_streamed, tirx.max(base - start, 0), before)
             tile = w.let("tile", tile)
-            batch, within = batch_and_tile(tile, grid.product.batches, at[grid.counts[I] * grid.counts[J]])
+            batch, top, column, row_end = grid.rows.locate(
+                w, tile, w.row_tiles, at[grid.counts[J]], at[grid.raster]
+            )
             yield WorkTile(
                 number=number,
                 tile=tile,
                 batch=w.let("batch", batch),
-                origin=self._origin(w, within),
+                origin=self._origin(w, top, column * at[grid.cluster[J] * grid.tile[J]]),
+                row_end=row_end,
                 first_step=begin + grid.coordinate(w, K) * k_steps,
                 steps=w.let("steps", steps),
                 steps_before=w.let("steps_before", before),
@@ -120,10 +125,18 @@ class StaticScheduler:
         """Where they can be, edge tiles are shifted back inside, as TMA is slow to fill rows beyond a tensor.
 
         Two blocks then store the same bits to the overlap. With stream-K they would round differently, so
-        it does not shift them.
+        it does not shift them. Nor can a tile start part-way through packed weights or a block of scales.
         """
-        is_small = self._grid.product.shape[axis] < at[self._grid.tile[axis]]
-        return self._is_ragged(at, axis) and (at[self._streamed] > 0 or is_small)
+        grid, product = self._grid, self._grid.product
+        if axis == I and grid.rows.vary:
+            return True
+        is_small = product.shape[axis] < at[grid.tile[axis]]
+        is_pinned = axis == J and bool(product.quantization or product.has_block_scales)
+        return self._is_ragged(at, axis) and (at[self._streamed] > 0 or is_small or is_pinned)
+
+    def row_tiles(self, at: Binding) -> RowTiles | None:
+        grid = self._grid
+        return grid.rows.grid(at, self.blocks if at[self._streamed] else grid.counts[J] * grid.cluster_size)
 
     def cluster_with_step(self, at: Binding, step: IRExpr) -> IRExpr:
         """The cluster whose stream-K share holds one of the streamed steps."""
@@ -133,19 +146,19 @@ class StaticScheduler:
         return cluster * at[self._streamed * self._k_steps] // at[self._clusters]
 
     def _whole_tiles(self, w: ClusterWriter) -> Index:
-        tiles, clusters = w.at[self._grid.tiles - self._streamed], w.at[self._clusters]
-        return tiles // clusters if tiles % clusters == 0 else (tiles + clusters - 1 - w.cluster) // clusters
+        grid, clusters = self._grid, w.at[self._clusters]
+        tiles = w.row_tiles * (w.at[grid.counts[J]] * grid.product.batches) - w.at[self._streamed]
+        is_even = isinstance(tiles, int) and tiles % clusters == 0
+        return tiles // clusters if is_even else (tiles + clusters - 1 - w.cluster) // clusters
 
     def _is_ragged(self, at: Binding, axis: int) -> bool:
         grid = self._grid
         return grid.product.shape[axis] % at[grid.tile[axis] * grid.cluster[axis]] != 0
 
-    def _origin(self, w: ClusterWriter, tile: IRExpr) -> tuple[IRExpr, IRExpr]:
+    def _origin(self, w: ClusterWriter, *of_cluster: IRExpr) -> tuple[IRExpr, IRExpr]:
         at, grid, starts = w.at, self._grid, []
-        for axis, place in enumerate(
-            rasterized(tile, at[grid.counts[I]], at[grid.counts[J]], at[grid.raster])
-        ):
-            start = (place * at[grid.cluster[axis]] + grid.coordinate(w, axis)) * at[grid.tile[axis]]
+        for axis, first in enumerate(of_cluster):
+            start = first + grid.coordinate(w, axis) * at[grid.tile[axis]]
             if self._is_ragged(at, axis) and not self.overhangs(at, axis):
                 start = tirx.min(start, grid.product.shape[axis] - at[grid.tile[axis]])
             starts.append(w.let(f"{AXES[axis]}0", start))

@@ -1,7 +1,7 @@
 """How TMA can see a matrix: as boxes of a tensor (tiled mode), or as an image's windows (im2col mode)."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from tvm import tirx
@@ -13,6 +13,7 @@ from ...dag.axes import row_major
 from ...dtypes import DType
 from ...kernel import TensorMap, Window
 from ...lowering.layout import CHUNK
+from ...task import Task
 from .wgmma import PANEL_ROW
 
 MAX_RANK = 5
@@ -27,6 +28,34 @@ class Tiled:
     name: str
     dtype: DType
     dimensions: tuple[tuple[int, Dimension], ...]  # each follows the batch (0), the row (1) or the column (2)
+    first_row: int = 0  # where the matrix starts in its tensor
+
+    @classmethod
+    def of_later_rows(
+        cls, access: Access, dtype: DType, batch: Fold, rows: Fold, columns: Fold
+    ) -> Self | None:
+        """For a matrix that starts some rows down, as the second half of a joined gate and up weight does."""
+        first_row = access.index[0].constant
+        if (
+            len(access.index) != 2
+            or first_row <= 0
+            or access.limits
+            or not access.index[0].along(rows.axes).steps
+        ):
+            return None
+        view = cls.of(
+            replace(access, index=(access.index[0] + -first_row, access.index[1])),
+            dtype,
+            batch,
+            rows,
+            columns,
+        )
+        if not view or view.rank != 2 or view.dimensions[1][1].stride != access.shape[1]:
+            return None
+        across, (_, down) = view.dimensions
+        return replace(
+            view, dimensions=(across, (1, replace(down, extent=down.extent + first_row))), first_row=first_row
+        )
 
     @classmethod
     def of(cls, access: Access, dtype: DType, batch: Fold, rows: Fold, columns: Fold) -> Self | None:
@@ -65,7 +94,8 @@ class Tiled:
 
     def coordinates(self, *index: Index) -> list[Index]:
         """Of the box that starts at (batch, row, column)."""
-        return [x.coordinate(index[which]) for which, x in self.dimensions]
+        column, row, *outer = (x.coordinate(index[which]) for which, x in self.dimensions)
+        return [column, row + self.first_row, *outer]
 
 
 def _down_to_one(fold: Fold, offset: Linear, unused_stride: int) -> list[Dimension]:
@@ -158,11 +188,17 @@ class Im2col:
         ]
 
 
+def following_rows(task: Task, matrix: TensorMap) -> TensorMap:
+    """Of A or of the output, whose rows may be given at run time."""
+    return replace(matrix, rows_dimension=1) if task.problem.rows else matrix
+
+
 def tma_view_of(x: Operand) -> Tiled | Im2col | None:
     """How TMA can read `x` as it is, if at all."""
     if not x.in_memory:
         return None
-    tiled = Tiled.of(x.in_memory, x.dtype, x.batch, *x.stored(x.position, x.k))
+    matrix = x.in_memory, x.dtype, x.batch, *x.stored(x.position, x.k)
+    tiled = Tiled.of(*matrix) or (Tiled.of_later_rows(*matrix) if x.term and not x.transposed else None)
     # A tile of positions may start anywhere, but one of k starts where a panel does.
     period = tiled.row_period if tiled else None
     rows_fit = not period or (x.transposed and period * x.dtype.size % PANEL_ROW == 0)

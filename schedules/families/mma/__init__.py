@@ -1,11 +1,13 @@
 """The mma family: the stages of `rules/warp`, around `mma.sync` and `ldmatrix`.
 
 `ldmatrix` takes an address for each row, so tiles can be swizzled. It also has split-K and rasterisation.
+Products that one static `s_tir` schedule cannot express take the rules of `multistage/` instead.
 """
 
 from typing import TYPE_CHECKING
 
 from ...analytic.tensor_cores import Costs, TensorCoreModel
+from ...dag import reduction_of
 from ...geometry import Column, Geometry
 from ...glossary import ACCUMULATOR, FRAGMENTS, STAGING, Entry
 from ...plan import Plan
@@ -13,6 +15,8 @@ from ...rules.warp import GLOSSARY, WarpUnit, plan_warp_kernel
 from ...task import Task
 from ..protocol import Family
 from .intrinsics import MmaIntrinsics
+from .multistage import GLOSSARY as MULTISTAGE_GLOSSARY
+from .multistage import plan_multistage_kernel
 
 if TYPE_CHECKING:
     from ...emulator import Helpers
@@ -36,7 +40,9 @@ class MmaModel(TensorCoreModel):
 class Mma(Family):
     name = "mma"
     sums_in_fp16 = True
+    takes_extensions = True
     glossary = (
+        *MULTISTAGE_GLOSSARY,
         *GLOSSARY,
         Entry("ldmatrix", "ldmatrix", FRAGMENTS),
         Entry("partial_shared.dyn_local", "clear an accumulator", ACCUMULATOR),
@@ -48,6 +54,8 @@ class Mma(Family):
     )
 
     def plan(self, task: Task) -> Plan:
+        if task.problem.extensions or len(reduction_of(task.problem).terms) > 1:
+            return plan_multistage_kernel(task, self.name)
         return plan_warp_kernel(task, self.name, UNIT)
 
     def model(self, plan: Plan, geometry: Geometry[Column], cold: bool) -> MmaModel:

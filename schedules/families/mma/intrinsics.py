@@ -26,7 +26,7 @@ class MmaIntrinsics(Intrinsics):
     def helpers(self) -> str:
         if self.sums_in_fp16:
             return cuda_source(__package__, "fp16_sums") + cuda_source(__package__, "mma")
-        return _mma_source(self.instruction) + cuda_source(__package__, "mma")
+        return mma_source(self.instruction) + cuda_source(__package__, "mma")
 
     def fragment_at(self, accumulator: Buffer, row: int, column: int) -> list[IRExpr]:
         return [accumulator.ptr_to([*[0] * (len(accumulator.shape) - 2), row, column])]
@@ -77,7 +77,7 @@ class MmaIntrinsics(Intrinsics):
             T.evaluate(helper(f"{PROMOTE}_and_store", target, accumulator.ptr_to([0, pair * 2])))
 
 
-def _mma_source(instruction: Instruction) -> str:
+def mma_source(instruction: Instruction) -> str:
     """`mma_sync`: one m16n8 instruction, on four accumulators, four registers of A and two of B."""
     wide, narrow = instruction.accumulator.ptx, instruction.operand.ptx
     kind, accumulators = accumulator_operands(instruction, 4)

@@ -48,9 +48,11 @@ class Simt(Family):
 
     def is_promising(self, task: Task) -> bool:
         try:
-            return min(contraction_in(reduction_of(task.problem), task.problem.in_dtype).shape) <= MOST_REUSE
+            product = contraction_in(reduction_of(task.problem), task.problem.in_dtype)
         except InputError:  # tensor cores have nothing to multiply
             return True
+        has_only_wmma = task.hardware.capability < LOWEST[BFLOAT16]  # which has one accumulator
+        return min(product.shape) <= MOST_REUSE or (product.terms > 1 and has_only_wmma)
 
     def plan(self, task: Task) -> Plan:
         _require_conversions(task)

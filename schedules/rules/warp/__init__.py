@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from ...aliases import BlockRV, Index
 from ...dag import Operand, contraction_in
+from ...errors import InputError
 from ...geometry import Geometry
 from ...glossary import ACCUMULATOR, COMMON, OUTPUT, PARTIAL, SHARED_TILE, STAGING, Entry
 from ...instructions import Unit
@@ -63,6 +64,10 @@ def plan_warp_kernel(task: Task, family: str, unit: WarpUnit) -> Plan:
     # Turing has no family that packs by choice, so there this one does.
     packs = unit.packs_operands or task.hardware.capability < FIRST_CP_ASYNC
     product = contraction_in(builder.reduction, instruction.operand)
+    if product.terms > 1:
+        raise InputError(
+            f"{product.name} needs two accumulators, and the {family} family has one; try --family auto"
+        )
     product = lay_out_operands(product, instruction, packs, task.frozen_weights)
 
     output = builder.stage(builder.output)

@@ -142,7 +142,7 @@ class Accumulator:
         def finished(*index: Index) -> IRExpr:
             *batch, i, j = index
             first, *rest = [partial(s, *index) for s in range(split)] if slices else [partial(*index)]
-            value = product.epilogue(sum(rest, first), sum(batch), i, j)
+            value = product.epilogue([sum(rest, first)], sum(batch), i, j)
             return value.astype(self._stage.task.problem.out_dtype.storage)
 
         partial = te.compute((*slices, *batches, *extents), summed, name="partial")

@@ -1,0 +1,102 @@
+"""Stages `dense` and `dense.partial`: a block for each slice of k of each tile.
+
+    before:  dense[i, j] = epilogue(sum over k)
+    after:   partial[s] = sum over slice s of k;  the last warp to arrive:  dense = epilogue(sum over s)
+
+The slices are always added in the same order, so results repeat bit for bit.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+from .... import ir
+from ....aliases import Buffer, IRExpr
+from ....hardware import WARP
+from ....kernel import RowTiles
+from ....lowering.writer import KernelWriter
+from ....plan import Stage
+from ....rules.common import MAX_PARTIALS, raster_group
+from ....rules.tiled.fragments import FRAGMENT_ENTRIES
+from ....rules.tiled.rows import OutputTile, rows_of
+from ....space import Binding, Expr, Knob, ceil_div
+from .warps import Pipeline, Warps
+
+SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
+
+
+class Grid:
+    def __init__(self, stage: Stage, warps: Warps, tile: tuple[Knob, Knob], split: Expr) -> None:
+        self._product, self._tile, self._split = warps.product, tile, split
+        self._rows = rows_of(stage, warps.product, tile[0])
+        down = stage.derive("tiles_i", self._rows.most_tiles)
+        self._columns = stage.derive("tiles_j", ceil_div(warps.product.shape[1], tile[1]))
+        self.tiles = down * self._columns * warps.product.batches
+        self.typical_tiles = self._rows.typical_tiles * self._columns * warps.product.batches
+        self.blocks = stage.derive("blocks", self.tiles * split)
+        self.raster = raster_group(stage, down)
+
+    @contextlib.contextmanager
+    def own_tile(self, w: KernelWriter) -> Iterator[tuple[IRExpr, OutputTile, IRExpr]]:
+        """Its number, the tile, and the block's slice of k. A block that this call does not need has none."""
+        at, count = w.at, self._rows.count(w)
+        number, k_slice = (
+            w.let("tile", w.block // at[self._split]),
+            w.let("k_slice", w.block % at[self._split]),
+        )
+        columns = at[self._columns]
+        with w.when(isinstance(count, int) or number < count * columns):
+            batch, top, column, row_end = self._rows.locate(w, number, count, columns, at[self.raster])
+            origin = w.let("i0", top), w.let("j0", column * at[self._tile[1]])
+            yield number, OutputTile(w.let("batch", batch), origin, row_end), k_slice
+
+    def overhangs(self, at: Binding, axis: int) -> bool:
+        return (axis == 0 and self._rows.vary) or self._product.shape[axis] % at[self._tile[axis]] != 0
+
+    def row_tiles(self, at: Binding) -> RowTiles | None:
+        return self._rows.grid(at, self._columns * self._split)
+
+
+class SplitK:
+    def __init__(self, stage: Stage, warps: Warps, pipeline: Pipeline) -> None:
+        self._stage, self._warps, depth = stage, warps, warps.product.depth
+        self.count = stage.knob("split", SPLITS, "blocks that share one tile's k")
+        self.steps = stage.derive("k_steps", ceil_div(depth, pipeline.tile_k * self.count))
+        stage.require((self.count - 1) * self.steps * pipeline.tile_k < depth, "every slice of k has work")
+        useful = (pipeline.stages == 2) | (pipeline.stages <= self.steps)
+        stage.require(useful, "a pipeline is no deeper than its loop is long")
+
+    def limit_workspace(self, tiles: Expr) -> None:
+        outputs = tiles * self._warps.x_rows * self._warps.y_rows * self._warps.product.terms
+        fits = outputs <= MAX_PARTIALS // self.count
+        self._stage.require((self.count == 1) | fits, "the workspace fits in 256 MiB")
+
+    @contextlib.contextmanager
+    def reduced(
+        self, w: KernelWriter, sums: Buffer, tile: IRExpr, k_slice: IRExpr, tiles: int
+    ) -> Iterator[None]:
+        """The code inside runs in one warp of each place in a tile, where `sums` then holds all of k."""
+        if (split := w.at[self.count]) == 1:
+            yield
+            return
+        warps, fragments = w.at[self._warps.threads] // WARP, int(sums.shape[0]) // FRAGMENT_ENTRIES
+        partials = w.workspace(
+            "partial", (tiles, warps, split, fragments, WARP, FRAGMENT_ENTRIES), str(sums.dtype)
+        )
+        arrivals = w.workspace("arrivals", (tiles, warps), "int32").ptr_to([tile, w.warp])
+        with w.unrolled("fragment", fragments) as fragment:
+            own = sums.ptr_to([fragment * FRAGMENT_ENTRIES])
+            w.call("store_partials", partials.ptr_to([tile, w.warp, k_slice, fragment, w.lane, 0]), own)
+        with w.when(ir.helper(f"warp_is_last_to_arrive<{split}>", arrivals, returns="bool")):
+            w.clear(sums)
+            # A small tile has few loads to a slice, so it needs those of several in flight.
+            with (
+                w.loop("source", split, unrolled=fragments <= 4) as source,
+                w.unrolled("fragment", fragments) as fragment,
+            ):
+                loaded = w.registers("loaded", FRAGMENT_ENTRIES, str(sums.dtype))
+                stored = partials.ptr_to([tile, w.warp, source, fragment, w.lane, 0])
+                w.call(f"load_coherent<{4 * FRAGMENT_ENTRIES}>", loaded.ptr_to([0]), stored)
+                with w.unrolled("entry", FRAGMENT_ENTRIES) as entry:
+                    number = fragment * FRAGMENT_ENTRIES + entry
+                    w.assign(sums, number, sums[number] + loaded[entry])
+            yield

@@ -1,0 +1,180 @@
+"""The loop over k, and the stages that take an operand from its slot to fragments in registers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+from ....aliases import Buffer, Index, IRExpr
+from ....dtypes import TFLOAT32
+from ....hardware import MAX_REGISTERS, REGISTER_FILE
+from ....lowering.layout import CHUNK
+from ....lowering.writer import KernelWriter
+from ....ops.scaling import BLOCK
+from ....plan import Stage
+from ....rules.tiled.block_scales import BlockScales, Scale
+from ....rules.tiled.dequantize import FRAGMENT_REGISTERS, Dequantizer, PackedTiles
+from ....rules.tiled.fragments import FRAGMENT_ENTRIES
+from ....rules.tiled.rows import OutputTile
+from ....space import Term, minimum, where
+from .loads import PackedCopy, TileCopy
+from .warps import Pipeline, Warps
+
+Y_REGISTERS = 2  # of a fragment
+ADDRESS_REGISTERS = 40
+MOST_INSTRUCTIONS = 1024  # mma.sync in one step, which is unrolled
+
+# k, within the part -> registers that hold the warp's fragments of the operand for one instruction's k
+FragmentsAt: TypeAlias = Callable[[Index], Buffer]
+
+
+class FragmentSource(Protocol):
+    def open(self, w: KernelWriter, slot: IRExpr, first: Index) -> FragmentsAt:
+        """Begin the part of a slot that starts at k = `first`."""
+
+
+@dataclass(frozen=True)
+class LoadedFragments:
+    """By ldmatrix. Lanes 8q to 8q + 7 name the rows of quadrant q. X's run down first, and Y's along k."""
+
+    copy: TileCopy
+    warps: Warps
+
+    def open(self, w: KernelWriter, slot: IRExpr, first: Index) -> FragmentsAt:
+        return lambda k: self._load(w, slot, first + k)
+
+    def _load(self, w: KernelWriter, slot: IRExpr, k: Index) -> Buffer:
+        x, across = self.copy.operand, w.at[self.warps.across]
+        side, vector = x.axis ^ w.at[self.warps.swap], CHUNK // x.dtype.size
+        count = -(-across // 2) if side else w.at[self.warps.m_tiles]
+        fragments = w.registers(f"{x.name}_fragments", count * FRAGMENT_REGISTERS, "int32")
+        is_lone = side and across == 1
+        halves = w.lane // 8 % 2, 0 if is_lone else w.lane // 16
+        with w.unrolled("square", count) as square:
+            position = self.warps.corner(w, w.warp, square * (2 if side else across))[side] + halves[side] * 8
+            row, column = x.stored(position, k + halves[1 - side] * vector)
+            source = self.copy.address(w, slot, row + w.lane % 8, column // vector)
+            target = fragments.ptr_to([square * FRAGMENT_REGISTERS])
+            if is_lone:
+                w.call(f"ldmatrix_x2<{x.transposed:d}>", target, source)
+            else:
+                w.call(f"ldmatrix<{x.transposed:d}>", target, source, 0)
+            if x.dtype == TFLOAT32:
+                w.call("round_to_tf32", target)
+        return fragments
+
+
+@dataclass(frozen=True)
+class ConvertedFragments:
+    tiles: PackedTiles
+    dequantizer: Dequantizer
+    warps: Warps
+
+    def open(self, w: KernelWriter, slot: IRExpr, first: Index) -> FragmentsAt:
+        self.dequantizer.load(w, loaded := self.dequantizer.allocate(w, self.tiles), w.warp, slot, first)
+
+        def converted(k: Index) -> Buffer:
+            count = w.at[self.warps.m_tiles]
+            fragments = w.registers(
+                f"{self.tiles.operand.name}_fragments", count * FRAGMENT_REGISTERS, "int32"
+            )
+            with w.unrolled("m_tile", count) as m_tile:
+                self.dequantizer.convert(
+                    w, loaded, fragments.ptr_to([m_tile * FRAGMENT_REGISTERS]), m_tile, k
+                )
+            return fragments
+
+        return converted
+
+
+class Mainloop:
+    """A slot is taken in parts: as much k as one load of packed weights, or one block of scales, covers."""
+
+    def __init__(
+        self,
+        stage: Stage,
+        warps: Warps,
+        pipeline: Pipeline,
+        copies: Sequence[TileCopy | PackedCopy],
+        sources: Sequence[FragmentSource],
+        dequantizer: Dequantizer | None,
+        scales: BlockScales | None,
+    ) -> None:
+        self._warps, self._pipeline, self._copies, self._sources = warps, pipeline, copies, sources
+        self._scales, terms = scales, warps.product.terms
+        self._part: Term = (
+            dequantizer.depth
+            if dequantizer
+            else minimum(pipeline.tile_k, BLOCK)
+            if scales
+            else pipeline.tile_k
+        )
+        if dequantizer:
+            stage.require(
+                dequantizer.depth <= pipeline.tile_k, "a lane loads weights from one slot at a time"
+            )
+
+        x, y = warps.m_tiles * FRAGMENT_REGISTERS, warps.across * Y_REGISTERS
+        operands = where(warps.swap, x * terms + y, x + y * terms) + sum(
+            part.registers for part in (dequantizer, scales) if part
+        )
+        self.registers = stage.derive(
+            "registers", warps.fragments * (terms * FRAGMENT_ENTRIES) + operands + ADDRESS_REGISTERS
+        )
+        limit = minimum(MAX_REGISTERS, REGISTER_FILE // warps.threads)
+        stage.require(self.registers <= limit, "the accumulators fit in registers")
+        unrolled = warps.fragments * terms * (pipeline.tile_k // pipeline.instruction.k)
+        stage.require(unrolled <= MOST_INSTRUCTIONS, "a step's code fits in the instruction cache")
+
+    def emit(self, w: KernelWriter, tile: OutputTile, first_step: IRExpr, steps: int) -> Buffer:
+        """Returns the accumulator."""
+        stages = w.at[self._pipeline.stages]
+
+        def start_copies(step: Index) -> None:
+            with w.when(step < steps):
+                slot = w.let("next_slot", step % stages)
+                for copy in self._copies:
+                    copy.start(w, tile, first_step + step, slot)
+            w.call("cp_async_commit")
+
+        w.clear(accumulator := self._warps.new_accumulator(w))
+        with w.loop("early", stages - 1) as early:
+            start_copies(early)
+        with w.loop("step", steps) as step:
+            w.call(f"cp_async_wait<{stages - 2}>")
+            w.call("syncthreads")  # which also says that every warp has done with the last step's slot
+            start_copies(step + stages - 1)
+            self._step(w, accumulator, tile, first_step + step, w.let("slot", step % stages))
+        return accumulator
+
+    def _step(
+        self, w: KernelWriter, accumulator: Buffer, tile: OutputTile, step: IRExpr, slot: IRExpr
+    ) -> None:
+        tile_k, depth, instruction = w.at[self._pipeline.tile_k], w.at[self._part], self._pipeline.instruction
+        with w.unrolled("part", tile_k // depth) as part:
+            block = (step * tile_k + part * depth) // BLOCK
+            scale = self._scales.load(w, tile, w.warp, block) if self._scales else None
+            opened = [x.open(w, slot, part * depth) for x in self._sources]
+            with w.unrolled("k", depth // instruction.k) as k:
+                a, *weights = [fragments_at(k * instruction.k) for fragments_at in opened]
+                for term, b in enumerate(weights):
+                    self._multiply(w, accumulator, term, *self._warps.as_xy(w.at, (a, b)), scale=scale)
+
+    def _multiply(
+        self, w: KernelWriter, accumulator: Buffer, term: int, x: Buffer, y: Buffer, *, scale: Scale | None
+    ) -> None:
+        fragments, across = w.at[self._warps.fragments], w.at[self._warps.across]
+        with w.unrolled("fragment", fragments) as fragment:
+            first = (term * fragments + fragment) * FRAGMENT_ENTRIES
+            operands = (
+                x.ptr_to([fragment // across * FRAGMENT_REGISTERS]),
+                y.ptr_to([fragment % across * Y_REGISTERS]),
+            )
+            if not scale:
+                name = "mma_sync" if self._pipeline.instruction.full_precision else "mma_sync_promoted"
+                w.call(name, accumulator.ptr_to([first]), *operands)
+                return
+            w.clear(unpromoted := w.registers("sums", FRAGMENT_ENTRIES, "float32"))
+            w.call("mma_sync", unpromoted.ptr_to([0]), *operands)
+            with w.unrolled("entry", FRAGMENT_ENTRIES) as entry:
+                number = first + entry
+                w.assign(accumulator, number, accumulator[number] + unpromoted[entry] * scale(number))
