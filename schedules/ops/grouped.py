@@ -49,7 +49,7 @@ class GroupedGemm(Operator):
 
     def traffic(self, problem: Problem) -> int:
         """The weights of an expert with no rows are never read."""
-        experts, _, k, n = problem.args
+        experts, _, k, n = problem.numbers
         idle = experts - np.count_nonzero(typical_counts(*problem.args[:2]))
         return super().traffic(problem) - int(idle) * k * n * problem.in_dtype.size
 

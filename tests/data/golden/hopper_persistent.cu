@@ -27,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) dense_kernel(const __grid_c
         for (int turn = 0; turn < 4; ++turn) {
           int work = turn;
           int tile = ((work * 64) + cluster);
-          int i0 = ((((tile >> 4) * 2) + (rank & 1)) * 128);
+          int i0 = (((tile >> 4) * 256) + ((rank & 1) * 128));
           int j0 = ((tile & 15) * 256);
           int steps_before = (work * 16);
           #pragma unroll 1
@@ -63,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) dense_kernel(const __grid_c
     for (int turn_1 = 0; turn_1 < 4; ++turn_1) {
       int work_1 = turn_1;
       int tile_1 = ((work_1 * 64) + cluster);
-      int i0_1 = ((((tile_1 >> 4) * 2) + (rank & 1)) * 128);
+      int i0_1 = (((tile_1 >> 4) * 256) + ((rank & 1) * 128));
       int j0_1 = ((tile_1 & 15) * 256);
       int steps_before_1 = (work_1 * 16);
       alignas(64) int bias_words_ptr[32];
@@ -79,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) dense_kernel(const __grid_c
         wgmma_fence();
         #pragma unroll
         for (int k = 0; k < 4; ++k) {
-          wgmma<256, 0, 0>((&(accumulator_ptr[0])), ((A_descriptor + (slot_2 * 1024)) + ((((((k * 16) * 2) >> 7) * 16384) + (((k * 16) * 2) & 127)) >> 4)), ((B_descriptor + (slot_2 * 2048)) + ((((((k * 16) * 2) >> 7) * 32768) + (((k * 16) * 2) & 127)) >> 4)), ((k > 0) || (step_1 > 0)));
+          wgmma<256, 0, 0>((&(accumulator_ptr[0])), ((A_descriptor + (slot_2 * 1024)) + ((((((k * 16) * 2) >> 7) * 16384) + (((k * 16) * 2) & 127)) >> 4)), ((B_descriptor + (slot_2 * 2048)) + ((((((k * 16) * 2) >> 7) * 32768) + (((k * 16) * 2) & 127)) >> 4)), (((k * 16) > 0) || (step_1 > 0)));
         }
         wgmma_commit();
         wgmma_wait<1>();

@@ -41,8 +41,8 @@ extern "C" __global__ void __launch_bounds__(160) dense_kernel(const __grid_cons
   } else {
     bar_sync<160>();
     cluster_arrive();
-    int B_descriptor = matrix_descriptor<16>((&(shared_ptr[0])));
     int A_descriptor = matrix_descriptor<16>((&(shared_ptr[16384])));
+    int B_descriptor = matrix_descriptor<16>((&(shared_ptr[0])));
     int tile_1 = cluster;
     int j0_1 = (tile_1 * 64);
     alignas(64) float accumulator_ptr[8];
