@@ -13,10 +13,15 @@ from heron_tune.measure.gpu.alone import launch_alone
 from heron_tune.measure.gpu.probe import find_gpu
 from heron_tune.schedules.kernel import Kernel
 
-from .validity import GEMMS, random_points
+from .validity import GEMMS, LANGUAGE, random_points
 
 # Racecheck takes seconds for each large kernel. TMA needs a K of 272 where elements are single bytes.
 SMALL = [dataclasses.replace(x, args=(264, 272 if x.in_dtype.size == 1 else 264, 328)) for x in GEMMS[5:]]
+SMALL_LANGUAGE = [
+    dataclasses.replace(x, args=(*x.args[:-3], min(x.args[-3], 140), 768 if x.group_size else 272, 328))
+    for problems in LANGUAGE.values()
+    for x in problems
+]
 
 
 def main() -> int:
@@ -25,17 +30,19 @@ def main() -> int:
     parser.add_argument("--points", type=int, default=20, help="for each family")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--small", action="store_true", help="six small problems, for racecheck")
+    parser.add_argument("--language", action="store_true", help="small products of language models")
     arguments = parser.parse_args()
 
     hardware = find_gpu(0).hardware
     with contextlib.closing(Builders(timeout=120)) as builders:
-        problems = SMALL if arguments.small else GEMMS
+        problems = SMALL_LANGUAGE if arguments.language else SMALL if arguments.small else GEMMS
         batches = random_points(hardware, arguments.family, arguments.points, arguments.seed, problems)
         builds = [(x, builders.spawn(builders.build, x)) for batch in batches for x in batch]
         for number, (candidate, build) in enumerate(builds, 1):
             kernel = build.result().result
             assert isinstance(kernel, Kernel), kernel
-            launch_alone(0, candidate.task, kernel)
+            for rows in [0, *kernel.edges_of(candidate.task.problem.rows)[:1]]:  # a range at both its ends
+                launch_alone(0, candidate.task, kernel, rows=rows)
             print(f"{number}/{len(builds)} {candidate.family} {candidate.task.problem}", flush=True)
     return 0
 

@@ -1,19 +1,27 @@
-"""Test data that is not ordinary: NaN and infinities, outliers, and a large mean."""
+"""Test data that is not ordinary: NaN and infinities, outliers, a large mean, and uneven experts."""
+
+import dataclasses
 
 import ml_dtypes
 import numpy as np
 
 from heron_tune.schedules.dtypes import TFLOAT32, Array
+from heron_tune.schedules.ops.grouped import OFFSETS
 from heron_tune.schedules.ops.problem import Tensor
 from heron_tune.schedules.task import Task
 from heron_tune.schedules.testdata import TestData, make_test_data
 
 KINDS = ("non-finite", "outliers", "large mean")
+ROUTINGS = ("one expert", "few experts", "unused rows")
 OUTLIER, LARGE_MEAN = 1e4, 1e3  # in standard deviations
 
 
 def kinds_for(task: Task) -> tuple[str, ...]:
     """Integers have no unusual values, and scan's mask is documented to spread NaN."""
+    if task.problem.op == "grouped_gemm":
+        return ROUTINGS[:2] if task.problem.in_dtype.is_integer else KINDS[:1] + ROUTINGS
+    if task.problem.op == "dual_gemm":  # a large sum multiplies the other's error, so no tolerance would tell
+        return KINDS[:1]
     if task.problem.in_dtype.is_integer:
         return ()
     return KINDS[1:] if task.problem.op == "scan" else KINDS
@@ -22,18 +30,30 @@ def kinds_for(task: Task) -> tuple[str, ...]:
 def unusual_test_data(task: Task, kind: str, seed: int = 0) -> TestData:
     ordinary, rng = make_test_data(task, seed), np.random.default_rng(seed)
     inputs = dict(ordinary.inputs)
+    if kind in ROUTINGS:
+        inputs[OFFSETS] = _offsets(*task.problem.args[:2], kind, rng)
+        return dataclasses.replace(
+            ordinary, inputs=inputs, expected=task.operator.reference(task.problem, inputs)
+        )
     # Scales have no spread. Large values go to the first operand alone, so that products stay in range.
     for tensor in [x for x in task.tensors[:-1] if x.spread][: None if kind == "non-finite" else 1]:
         inputs[tensor.name] = _changed(tensor, inputs[tensor.name], kind, rng)
 
     with np.errstate(all="ignore"):
         expected = task.operator.reference(task.problem, inputs)
-        sums = np.abs(task.operator.values(task.problem, inputs))
+        sums = np.abs(task.operator.totals(task.problem, inputs)[0])
         rounded = expected.astype(task.problem.out_dtype.numpy).astype(np.float64)
     # Rounding errors grow with the largest partial sums, which an output that is small by chance has too.
     scale = 1 if kind == "non-finite" else max(float(sums.max()), 1)
     expected = np.where(np.isinf(rounded), rounded, expected)
     return TestData(inputs, expected, ordinary.absolute * scale, ordinary.relative)
+
+
+def _offsets(experts: int, rows: int, kind: str, rng: np.random.Generator) -> Array:
+    shares = (
+        np.eye(experts)[rng.integers(experts)] if kind == "one expert" else rng.dirichlet([0.1] * experts)
+    )
+    return rng.multinomial(rows // 2 if kind == "unused rows" else rows, shares).cumsum().astype(np.int32)
 
 
 def _changed(tensor: Tensor, ordinary: Array, kind: str, rng: np.random.Generator) -> Array:

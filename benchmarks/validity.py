@@ -19,7 +19,6 @@ from heron_tune.schedules.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8
 from heron_tune.schedules.families import plan_for
 from heron_tune.schedules.hardware import Hardware
 from heron_tune.schedules.kernel import Kernel
-from heron_tune.schedules.ops import OPERATORS
 from heron_tune.schedules.ops.problem import Problem
 from heron_tune.schedules.space import Sampler
 from heron_tune.schedules.task import Task
@@ -91,6 +90,51 @@ FP16_SUMS = [
     Problem("c2d", (2, 14, 15, 136, 72, 3, 3, 1, 1, 1), accumulate=FLOAT16),
     Problem("t2d", (3, 13, 9, 40, 21, 4, 3, 2, 1, 2, 1), epilogue=FUSED, accumulate=FLOAT16),
 ]
+ORDINARY = GEMMS + OTHERS + GENERAL_CONVOLUTIONS + FP16_SUMS
+BF16 = BFLOAT16, BFLOAT16
+# The products of language models, by kind. Only mma and hopper take them.
+LANGUAGE = {
+    "ranges": [
+        Problem("gemm", (512, 1024, 1024), least_rows=1),
+        Problem("gemm", (700, 523, 1001), *BF16, "NN", FUSED, least_rows=130),
+        Problem("gemm", (30, 2064, 20000), FLOAT8, BFLOAT16, least_rows=25, dependent_launch=True),
+        Problem("gemm", (2100, 272, 2200), INT8, INT32, least_rows=3),
+        Problem("gemm", (70, 500, 300), TFLOAT32, FLOAT32, least_rows=1),
+    ],
+    "quantized": [
+        Problem("gemm", (16, 4096, 4096), *BF16, weight_dtype="int4", group_size=128, dependent_launch=True),
+        Problem(
+            "gemm", (300, 7392, 1001), epilogue=FUSED, weight_dtype="int4", group_size=96, zero_points=True
+        ),
+        Problem("gemm", (64, 1024, 20000), weight_dtype="int4", group_size=16, least_rows=1),
+        Problem("gemm", (5, 1024, 520), *BF16, weight_dtype="int4", group_size=256, zero_points=True),
+        Problem("gemm", (33, 1000, 520), out_dtype=FLOAT32, weight_dtype="int8"),
+        Problem("gemm", (130, 1088, 520), weight_dtype="int8", group_size=64, zero_points=True),
+        Problem("gemm", (9, 1001, 776), *BF16, weight_dtype="int8", least_rows=2),
+        Problem("gemm", (70, 1024, 264), *BF16, weight_dtype="int8", group_size=32, zero_points=True),
+        Problem("gemm", (24, 1536, 1000), weight_dtype="fp8", group_size=128),
+        Problem("gemm", (1, 2048, 1000), *BF16, weight_dtype="fp8"),
+    ],
+    "scales": [
+        Problem("gemm", (16, 7168, 1024), FLOAT8, BFLOAT16, scales="block"),
+        Problem("gemm", (2100, 1040, 2200), FLOAT8, FLOAT16, epilogue=FUSED, scales="block"),
+        Problem("gemm", (200, 1001, 333), FLOAT8, FLOAT32, scales="block", least_rows=1),
+        Problem("gemm", (333, 1024, 1000), FLOAT8, BFLOAT16, epilogue=("bias",), scales="row", least_rows=7),
+    ],
+    "dual": [
+        Problem("dual_gemm", (2100, 520, 2200), *BF16),
+        Problem("dual_gemm", (16, 2048, 1000), layout="NN", activation="gelu", dependent_launch=True),
+        Problem("dual_gemm", (127, 251, 509), epilogue=FUSED, least_rows=1, freeze=True),
+        Problem("dual_gemm", (40, 1024, 1000), *BF16, weight_dtype="int4", group_size=128, least_rows=1),
+    ],
+    "grouped": [
+        Problem("grouped_gemm", (8, 32, 1024, 1000), *BF16, dependent_launch=True),
+        Problem("grouped_gemm", (128, 4000, 264, 520), epilogue=("silu",)),
+        Problem("grouped_gemm", (5, 3000, 520, 2056), *BF16, "NN", least_rows=1),
+        Problem("grouped_gemm", (300, 77, 251, 131), out_dtype=FLOAT32),
+        Problem("grouped_gemm", (3, 500, 528, 264), FLOAT8, BFLOAT16),
+    ],
+}
 
 
 def random_points(
@@ -141,10 +185,11 @@ def _with_unusual_values(
 
 
 def _parse_arguments() -> argparse.Namespace:
+    ordinary = list(dict.fromkeys(x.op for x in ORDINARY))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--family", nargs="+", default=["wmma", "mma", "hopper", "simt"])
     parser.add_argument("--points", type=int, default=500, help="for each family and operator")
-    parser.add_argument("--op", nargs="+", choices=[*OPERATORS, "others"], default=["gemm"])
+    parser.add_argument("--op", nargs="+", choices=[*ordinary, "others", *LANGUAGE], default=["gemm"])
     parser.add_argument(
         "--quick", action="store_true", help="every problem, with one point a family and one unusual input"
     )
@@ -152,9 +197,9 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--out", type=Path, default=Path("out/validity"))
     arguments = parser.parse_args()
     if arguments.quick:
-        arguments.op, arguments.points = list(OPERATORS), 1
+        arguments.op, arguments.points = [*ordinary, *LANGUAGE], 1
     elif "others" in arguments.op:
-        arguments.op = [op for op in OPERATORS if op != "gemm" or op in arguments.op]
+        arguments.op = [op for op in ordinary if op != "gemm" or op in arguments.op]
     return arguments
 
 
@@ -166,8 +211,8 @@ def main() -> int:
 
     def count(candidate: Candidate, kind: str, failure: Failure | None) -> None:
         problem = candidate.task.problem
-        op = f"{problem.op} with fp16 sums" if problem.sums_in_fp16 else problem.op
-        tried[key := f"{op}, {candidate.family}, {kind}"] += 1
+        name = f"{op} with fp16 sums" if problem.sums_in_fp16 else op
+        tried[key := f"{name}, {candidate.family}, {kind}"] += 1
         correct[key] += not failure
         if failure:
             print(problem, kind, failure, candidate.config, flush=True)
@@ -178,7 +223,7 @@ def main() -> int:
         contextlib.closing(Builders(settings.build_timeout, most=4)) as builders,
     ):
         for op in arguments.op:
-            problems = [x for x in GEMMS + OTHERS + GENERAL_CONVOLUTIONS + FP16_SUMS if x.op == op]
+            problems = LANGUAGE.get(op) or [x for x in ORDINARY if x.op == op]
             batches = random_points(
                 runner.hardware, arguments.family, arguments.points, arguments.seed, problems
             )

@@ -32,7 +32,7 @@ class GroupedGemm(Operator):
         return [(rows, k), (experts, n, k) if problem.layout == "NT" else (experts, k, n), (rows, n)]
 
     def operands(self, problem: Problem) -> list[Tensor]:
-        return [*super().operands(problem), Tensor(OFFSETS, problem.args[:1], INT32)]
+        return [*super().operands(problem), Tensor(OFFSETS, problem.args[:1], INT32, 0)]
 
     def terms(self, problem: Problem) -> int:
         return problem.numbers[2]

@@ -98,7 +98,7 @@ class PackedLayout:
 
     def tensors(self, name: str, dtype: DType) -> list[Tensor]:
         words, scales = self.shapes
-        return [Tensor(name, words, INT32), Tensor(scales_name(name), scales, dtype)]
+        return [Tensor(name, words, INT32, 0), Tensor(scales_name(name), scales, dtype, 0)]
 
     def pack(self, codes: Array, scales: Array, zeros: Array | None = None) -> tuple[Array, Array]:
         """`codes` is [N, K], unsigned or as fp8 bits. The others are [N, groups]. Scales keep their type."""

@@ -12,7 +12,16 @@ from ...plan import Stage
 from ...rules.tiled.block_scales import BlockScales
 from ...space import Binding, where
 from .consumers import Consumers
-from .parts import MBARRIER, AccumulatorUpdate, ClusterWriter, Issue, OperandTransform, Release, WorkTile
+from .parts import (
+    MBARRIER,
+    AccumulatorUpdate,
+    ClusterWriter,
+    Issue,
+    OperandTransform,
+    Release,
+    Step,
+    WorkTile,
+)
 from .pipeline import Pipeline
 from .wgmma import PANEL_ROW, WARPGROUP_WARPS, WGMMA_M, wgmma_from_registers_source, wgmma_source
 
@@ -81,11 +90,11 @@ class Mainloop:
                 )
                 w.call(wgmma, accumulator, x_at(slot, x, k), y_at(slot, y, k), add)
 
-            accumulator = self._update.begin(w)
+            accumulator, update = self._update.begin(w, work, release)
             self._wait_for_turn(w, work)
             with w.loop("step", work.steps) as step:
                 slot = self._pipeline.consumer_wait(w, work.steps_before + step)
-                self._update.step(w, accumulator, work, step, slot, issue, release)
+                update(step, slot, issue)
             self._pass_turn(w, work)
             self._update.end(w, accumulator, work, release)
             return accumulator
@@ -113,22 +122,17 @@ class InPlaceUpdate:
     def __init__(self, consumers: Consumers) -> None:
         self.consumers = consumers
 
-    def begin(self, w: ClusterWriter) -> Buffer:
-        return self.consumers.new_accumulator(w)  # the first wgmma overwrites it, so it needs no clearing
+    def begin(self, w: ClusterWriter, work: WorkTile, release: Release) -> tuple[Buffer, Step]:
+        accumulator = self.consumers.new_accumulator(
+            w
+        )  # the first wgmma overwrites it, so it needs no clearing
 
-    def step(
-        self,
-        w: ClusterWriter,
-        accumulator: Buffer,
-        work: WorkTile,
-        step: IRExpr,
-        slot: IRExpr,
-        issue: Issue,
-        release: Release,
-    ) -> None:
-        self._multiply(w, accumulator, step, 0, w.at[self.consumers.tile_k], issue)
-        with w.when(step > 0):
-            release(work.steps_before + step - 1)
+        def update(step: IRExpr, _slot: IRExpr, issue: Issue) -> None:
+            self._multiply(w, accumulator, step, 0, w.at[self.consumers.tile_k], issue)
+            with w.when(step > 0):
+                release(work.steps_before + step - 1)
+
+        return accumulator, update
 
     def _multiply(
         self,
@@ -167,41 +171,40 @@ class PromotedUpdate:
     consumers: Consumers
     scales: BlockScales | None = None
 
-    def begin(self, w: ClusterWriter) -> Buffer:
-        w.clear(accumulator := self.consumers.new_accumulator(w))
-        return accumulator
-
-    def step(
-        self,
-        w: ClusterWriter,
-        accumulator: Buffer,
-        work: WorkTile,
-        step: IRExpr,
-        slot: IRExpr,
-        issue: Issue,
-        release: Release,
-    ) -> None:
+    def begin(self, w: ClusterWriter, work: WorkTile, release: Release) -> tuple[Buffer, Step]:
         c, n, tile_k = self.consumers, w.at[self.consumers.wgmma_n], w.at[self.consumers.tile_k]
         entries, n_tiles, depth = n // 2, w.at[c.y_rows] // n, BLOCK if self.scales else tile_k
         parts, blocks = w.at[c.m_tiles] * n_tiles, tile_k // depth
-        unpromoted = w.registers("unpromoted", entries, str(accumulator.dtype))
-        with w.unrolled("block", blocks) as block:
-            number = (work.first_step + step) * blocks + block
-            scale = self.scales and self.scales.load(w, work, w.warp % w.at[c.tile_warps], number)
-            with w.unrolled("part", parts) as part:
-                w.call("wgmma_fence")
-                with w.unrolled("k", depth // c.instruction.k) as k:
-                    x, y = part // n_tiles * WGMMA_M, part % n_tiles * n
-                    issue(unpromoted.ptr_to([0]), 0, x, y, block * depth + k * c.instruction.k, k > 0)
-                w.call("wgmma_commit")
-                w.call("wgmma_wait<0>")
-                w.call(f"fence_operands<{entries}>", unpromoted.ptr_to([0]))
-                with w.when(tirx.EQ(block * parts + part, tirx.const(blocks * parts - 1))):
-                    release(work.steps_before + step)
-                with w.unrolled("entry", entries) as entry:
-                    place = part * entries + entry
-                    value = unpromoted[entry] * scale(place) if scale else unpromoted[entry]
-                    w.assign(accumulator, place, accumulator[place] + value)
+        w.clear(accumulator := c.new_accumulator(w))
+        next_scales = (
+            self.scales.open(w, work, w.warp % w.at[c.tile_warps], work.first_step * blocks)
+            if self.scales
+            else None
+        )
+
+        def update(step: IRExpr, _slot: IRExpr, issue: Issue) -> None:
+            unpromoted = w.registers("unpromoted", entries, str(accumulator.dtype))
+            with w.unrolled("block", blocks) as block:
+                scale = next_scales((work.first_step + step) * blocks + block + 1) if next_scales else None
+                with w.unrolled("part", parts) as part:
+                    multiply(unpromoted, part, block * depth, issue)
+                    with w.when(tirx.EQ(block * parts + part, tirx.const(blocks * parts - 1))):
+                        release(work.steps_before + step)
+                    with w.unrolled("entry", entries) as entry:
+                        place = part * entries + entry
+                        value = unpromoted[entry] * scale(place) if scale else unpromoted[entry]
+                        w.assign(accumulator, place, accumulator[place] + value)
+
+        def multiply(unpromoted: Buffer, part: IRExpr, first: IRExpr, issue: Issue) -> None:
+            w.call("wgmma_fence")
+            with w.unrolled("k", depth // c.instruction.k) as k:
+                x, y = part // n_tiles * WGMMA_M, part % n_tiles * n
+                issue(unpromoted.ptr_to([0]), 0, x, y, first + k * c.instruction.k, k > 0)
+            w.call("wgmma_commit")
+            w.call("wgmma_wait<0>")
+            w.call(f"fence_operands<{entries}>", unpromoted.ptr_to([0]))
+
+        return accumulator, update
 
     def end(self, w: ClusterWriter, accumulator: Buffer, work: WorkTile, release: Release) -> None:
         """Every step has already been waited for and released."""

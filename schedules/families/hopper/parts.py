@@ -144,6 +144,8 @@ class Issue(Protocol):
 
 # (step, counted across the block's work tiles): tells the producer that this warp has done with its slot
 Release: TypeAlias = Callable[[Index], None]
+# (step, counted from 0 within the work tile; its slot, which is full; the means to multiply that)
+Step: TypeAlias = Callable[[IRExpr, IRExpr, Issue], None]
 
 
 class AccumulatorUpdate(Protocol):
@@ -152,20 +154,8 @@ class AccumulatorUpdate(Protocol):
     It must release every step once, in order, and only when no wgmma still reads its slot.
     """
 
-    def begin(self, w: ClusterWriter) -> Buffer:
-        """The accumulator of a new work tile."""
-
-    def step(
-        self,
-        w: ClusterWriter,
-        accumulator: Buffer,
-        work: WorkTile,
-        step: IRExpr,
-        slot: IRExpr,
-        issue: Issue,
-        release: Release,
-    ) -> None:
-        """The step's slot is full. `step` counts from 0 within the work tile."""
+    def begin(self, w: ClusterWriter, work: WorkTile, release: Release) -> tuple[Buffer, Step]:
+        """The accumulator of a new work tile, and what emits each of its steps."""
 
     def end(self, w: ClusterWriter, accumulator: Buffer, work: WorkTile, release: Release) -> None:
         """After this, the accumulator may be read."""

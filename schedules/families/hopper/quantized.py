@@ -18,7 +18,7 @@ from ...rules.tiled.dequantize import FRAGMENT_REGISTERS, Dequantizer, PackedPar
 from ...space import Binding
 from .consumers import Consumers
 from .mainloop import InPlaceUpdate
-from .parts import ClusterWriter, Issue, Release, WorkTile
+from .parts import ClusterWriter, Issue, Release, Step, WorkTile
 from .pipeline import Pipeline
 from .scheduler import Grid
 
@@ -80,19 +80,11 @@ class ConvertingUpdate(InPlaceUpdate):
             consumers.tile_k % (2 * dequantizer.depth) == 0, "a slot takes both sets of registers in turn"
         )
 
-    def step(
-        self,
-        w: ClusterWriter,
-        accumulator: Buffer,
-        work: WorkTile,
-        step: IRExpr,
-        slot: IRExpr,
-        issue: Issue,
-        release: Release,
-    ) -> None:
+    def begin(self, w: ClusterWriter, work: WorkTile, release: Release) -> tuple[Buffer, Step]:
         c, dequantizer = self.consumers, self._dequantizer
         depth, warp = w.at[dequantizer.depth], w.warp % w.at[c.tile_warps]
         parts, per_part = w.at[c.tile_k] // depth, w.at[dequantizer.converted]
+        accumulator = c.new_accumulator(w)
         loaded = [dequantizer.allocate(w, x) for x in self._weights]
         fragments = w.registers("fragments", 2 * per_part, "int32")
 
@@ -100,20 +92,23 @@ class ConvertingUpdate(InPlaceUpdate):
             number = (k % (2 * depth) // FRAGMENT_K * c.product.terms + term) * w.at[c.m_tiles] + m_tile
             return fragments.ptr_to([number * FRAGMENT_REGISTERS])
 
-        for x in loaded:
-            dequantizer.load(w, x, warp, slot, 0)
-        with w.unrolled("part", parts) as part:
-            with (
-                w.unrolled("k", depth // FRAGMENT_K) as number,
-                w.unrolled("m_tile", w.at[c.m_tiles]) as m_tile,
-            ):
-                k = number * FRAGMENT_K
-                for term, x in enumerate(loaded):
-                    dequantizer.convert(w, x, fragment(term, m_tile, part * depth + k), m_tile, k)
-            w.call(f"fence_operands<{per_part}>", fragment(0, 0, part * depth))
-            with w.when(part + 1 < parts):
-                for x in loaded:
-                    dequantizer.load(w, x, warp, slot, (part + 1) * depth)
-            self._multiply(w, accumulator, step, part * depth, depth, issue, fragment)
-            with w.when(tirx.all(part < 1, step > 0)):
-                release(work.steps_before + step - 1)
+        def update(step: IRExpr, slot: IRExpr, issue: Issue) -> None:
+            for x in loaded:
+                dequantizer.load(w, x, warp, slot, 0)
+            with w.unrolled("part", parts) as part:
+                with (
+                    w.unrolled("k", depth // FRAGMENT_K) as number,
+                    w.unrolled("m_tile", w.at[c.m_tiles]) as m_tile,
+                ):
+                    k = number * FRAGMENT_K
+                    for term, x in enumerate(loaded):
+                        dequantizer.convert(w, x, fragment(term, m_tile, part * depth + k), m_tile, k)
+                w.call(f"fence_operands<{per_part}>", fragment(0, 0, part * depth))
+                with w.when(part + 1 < parts):
+                    for x in loaded:
+                        dequantizer.load(w, x, warp, slot, (part + 1) * depth)
+                self._multiply(w, accumulator, step, part * depth, depth, issue, fragment)
+                with w.when(tirx.all(part < 1, step > 0)):
+                    release(work.steps_before + step - 1)
+
+        return accumulator, update

@@ -5,6 +5,7 @@ after:   for each 128 of k:  load the lane's scales;  unpromoted = the tensor co
                              accumulator += scale_a * scale_b * unpromoted
 """
 
+import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -17,6 +18,8 @@ from ...plan import Stage
 from ...space import ceil_div, where
 from .fragments import FRAGMENT_COLUMNS, FRAGMENT_ENTRIES, Fragments
 from .rows import OutputTile
+
+BLOCK_FRAGMENTS = BLOCK // FRAGMENT_COLUMNS
 
 Scale: TypeAlias = Callable[[Index], IRExpr]  # of the accumulator's entry with this number
 
@@ -34,36 +37,56 @@ class BlockScales:
             2 * where(layout.swap, layout.across, layout.m_tiles),
             where(layout.swap, layout.m_tiles, ceil_div(columns, BLOCK)),
         )
-        self.registers = stage.derive("scale_registers", 3 * sum(self._counts))  # with their addresses
+        self.registers = stage.derive("scale_registers", 2 * sum(self._counts))  # this block's and the next
 
-    def load(self, w: KernelWriter, tile: OutputTile, warp: IRExpr, block: IRExpr) -> Scale:
-        """Start the loads for one `block` of k. Nothing waits for them until a scale is used."""
+    def open(
+        self, w: KernelWriter, tile: OutputTile, warp: IRExpr, first: IRExpr
+    ) -> Callable[[IRExpr], Scale]:
+        """Start loading the scales of the `first` block of k.
+
+        The result gives the scales that were loaded last, and starts loading those of the block that it is
+        given. So each load has a whole block's arithmetic to hide behind.
+        """
+        counts = [w.at[x] for x in self._counts]
+        coming = [
+            w.registers(f"next_{name}", count, "float32") for name, count in zip(SCALES, counts, strict=True)
+        ]
+
+        def load(block: IRExpr) -> None:
+            block = tirx.min(
+                block, -(-self._layout.product.depth // BLOCK) - 1
+            )  # past k, the operands are zeros
+            for axis, name in enumerate(SCALES):
+                with w.unrolled("number", counts[axis]) as number:
+                    source = w.tensors[name].ptr_to([self._row(w, tile, warp, axis, number), block])
+                    w.call("load_scale", coming[axis].ptr_to([number]), source)
+
+        def advance(block: IRExpr) -> Scale:
+            held = [
+                w.registers(f"own_{name}", count, "float32")
+                for name, count in zip(SCALES, counts, strict=True)
+            ]
+            for target, source, count in zip(held, coming, counts, strict=True):
+                with w.unrolled("number", count) as number:
+                    w.assign(target, number, source[number])
+            load(block)
+            return functools.partial(self._scale, w, *held)
+
+        load(first)
+        return advance
+
+    def _row(self, w: KernelWriter, tile: OutputTile, warp: IRExpr, axis: int, number: IRExpr) -> IRExpr:
+        """Of scale_a or scale_b, for one of this lane's registers."""
         layout, across, swap = self._layout, w.at[self._layout.across], w.at[self._layout.swap]
-        block = tirx.min(block, -(-layout.product.depth // BLOCK) - 1)  # past k, the operands are zeros
-        per_block = across if swap else BLOCK // FRAGMENT_COLUMNS  # fragments that share a scale of B
-
-        def row_of_a(number: IRExpr) -> IRExpr:
+        if axis == 0:
             fragment, entry = (number // 2, number % 2) if swap else (number // 2 * across, number % 2 * 2)
             return tirx.min(layout.position(w, tile, warp, fragment, entry)[0], tile.row_end - 1)
+        j = tile.origin[1] + layout.corner(w, warp, number * (across if swap else BLOCK_FRAGMENTS))[1 - swap]
+        return tirx.min(j, layout.product.shape[1] - 1) // BLOCK
 
-        def row_of_b(number: IRExpr) -> IRExpr:
-            j = tile.origin[1] + layout.corner(w, warp, number * per_block)[1 - swap]
-            return tirx.min(j, layout.product.shape[1] - 1) // BLOCK
-
-        a, b = (self._loaded(w, axis, row, block) for axis, row in enumerate((row_of_a, row_of_b)))
-
-        def scale(number: Index) -> IRExpr:
-            fragment = number // FRAGMENT_ENTRIES
-            down, right = fragment // across, fragment % across
-            if swap:
-                return a[right * 2 + number % 2] * b[down]
-            return a[down * 2 + number // 2 % 2] * b[right // per_block]
-
-        return scale
-
-    def _loaded(self, w: KernelWriter, axis: int, row: Callable[[IRExpr], IRExpr], block: IRExpr) -> Buffer:
-        name, count = SCALES[axis], w.at[self._counts[axis]]
-        registers = w.registers(f"{name}_values", count, "float32")
-        with w.unrolled("number", count) as number:
-            w.call("load_scale", registers.ptr_to([number]), w.tensors[name].ptr_to([row(number), block]))
-        return registers
+    def _scale(self, w: KernelWriter, a: Buffer, b: Buffer, number: Index) -> IRExpr:
+        fragment, across = number // FRAGMENT_ENTRIES, w.at[self._layout.across]
+        down, right = fragment // across, fragment % across
+        if w.at[self._layout.swap]:
+            return a[right * 2 + number % 2] * b[down]
+        return a[down * 2 + number // 2 % 2] * b[right // BLOCK_FRAGMENTS]

@@ -139,20 +139,29 @@ class Mainloop:
         w.clear(accumulator := self._warps.new_accumulator(w))
         with w.loop("early", stages - 1) as early:
             start_copies(early)
+        scales = (
+            self._scales.open(w, tile, w.warp, first_step * w.at[self._pipeline.tile_k] // BLOCK)
+            if self._scales
+            else None
+        )
         with w.loop("step", steps) as step:
             w.call(f"cp_async_wait<{stages - 2}>")
             w.call("syncthreads")  # which also says that every warp has done with the last step's slot
             start_copies(step + stages - 1)
-            self._step(w, accumulator, tile, first_step + step, w.let("slot", step % stages))
+            self._step(w, accumulator, first_step + step, w.let("slot", step % stages), scales)
         return accumulator
 
     def _step(
-        self, w: KernelWriter, accumulator: Buffer, tile: OutputTile, step: IRExpr, slot: IRExpr
+        self,
+        w: KernelWriter,
+        accumulator: Buffer,
+        step: IRExpr,
+        slot: IRExpr,
+        next_scales: Callable[[IRExpr], Scale] | None,
     ) -> None:
         tile_k, depth, instruction = w.at[self._pipeline.tile_k], w.at[self._part], self._pipeline.instruction
         with w.unrolled("part", tile_k // depth) as part:
-            block = (step * tile_k + part * depth) // BLOCK
-            scale = self._scales.load(w, tile, w.warp, block) if self._scales else None
+            scale = next_scales((step * tile_k + (part + 1) * depth) // BLOCK) if next_scales else None
             opened = [x.open(w, slot, part * depth) for x in self._sources]
             with w.unrolled("k", depth // instruction.k) as k:
                 a, *weights = [fragments_at(k * instruction.k) for fragments_at in opened]
