@@ -67,8 +67,8 @@ def test_a_damaged_kernel_of_a_table_is_named(folder):
         heron_tune.load(folder)
 
 
-@pytest.mark.parametrize("kept", [KEPT, ROOT / "tests/data/export_2"])
-def test_an_older_export_is_written_as_it_was(kept, tmp_path):
+@pytest.mark.parametrize("kept", [KEPT, ROOT / "tests/data/export_2", ROOT / "tests/data/export_3"])
+def test_a_kept_export_is_written_as_it_was(kept, tmp_path):
     text = (kept / "manifest.json").read_text()
     write_export(tmp_path, "heron_case", read_export(kept), json.loads(text)["origin"])
     assert (tmp_path / "manifest.json").read_text() == text

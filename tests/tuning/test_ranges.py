@@ -14,7 +14,7 @@ from heron_tune import InputError
 from heron_tune.cli.arguments import parse_arguments
 from heron_tune.config import Settings, load_workload
 from heron_tune.schedules.families import plan_for
-from heron_tune.store.library import Library
+from heron_tune.store.library import Library, entry_name
 from heron_tune.store.logs import read_log
 from heron_tune.store.lookup import cases_in, logged_cases
 from heron_tune.store.ranges import bounds, choose_table
@@ -23,7 +23,7 @@ from heron_tune.tuning import replay
 from heron_tune.tuning.progress import Observer
 from heron_tune.tuning.ranges import pieces_of
 from heron_tune.tuning.workload import tune_workload
-from tests.helpers import config_with, gemm, record_of
+from tests.helpers import ROOT, config_with, gemm, record_of
 from tests.scripted import WRONG, Scripted
 
 
@@ -201,6 +201,21 @@ def test_a_replay_times_the_stored_table_or_else_one_from_the_log(tuned, tmp_pat
     assert rows_of(x.rows for x in part.table) == list(range(9, 25))
     with pytest.raises(InputError, match=r"has no kernels for all of gemm \[\[1, 64\]"):
         heron_tune.replay(out, {"cases": {"wider": ["gemm", [[1, 64], 256, 256]]}})
+
+
+def test_a_kept_range_gives_its_table_and_a_damaged_table_is_chosen_again(tmp_path):
+    def table():
+        (case,) = cases_in(folder, "auto", None)
+        return [x.records[0] for x in case.table(case.task, case.comparable(case.task, "warm"))]
+
+    folder = shutil.copytree(ROOT / "tests/data/range_1", tmp_path / "out")
+    best = json.loads((path := folder / "small/best.json").read_text())
+    (row,) = table()
+    assert (bounds(row.problem), row.candidate.config) == ((1, 16), best["table"][0]["knobs"])
+    assert entry_name(row.candidate.task, "warm") == "kernel-4e49304c3900a1a4b54941ff-1-16.json"
+    for damage in ({"rows": [1, 8]}, {"rows": "ab"}, {"knobs": {"dense.tile_i": 7}}, {"estimate_ms": None}):
+        path.write_text(json.dumps(best | {"table": [best["table"][0] | damage]}))
+        assert rows_of(bounds(x.problem) for x in table()) == list(range(1, 17))
 
 
 def test_the_commands_find_the_table_and_the_pieces(tuned, tmp_path, capsys):
