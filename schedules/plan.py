@@ -23,10 +23,19 @@ class Plan:
     family: str
     space: Space
     geometry: Geometry[Term]
-    reduction: Reduction
     product: Contraction | None  # as the rules laid it out; None if the family needs no matrix product
     accumulator: str  # the name of the stage that does the arithmetic
     emit: Callable[[Binding], Program]
+
+    @property
+    def output(self) -> str:
+        """The name of the last stage."""
+        return self.task.tensors[-1].name
+
+    @property
+    def reduction(self) -> Reduction:
+        """Raises InputError for a chain of reductions, which is not a single one."""
+        return reduction_of(self.task.problem)
 
     def lower(self, config: Config) -> Program:
         """Raises InputError unless `config` is a valid point, so no other value reaches code."""
@@ -66,11 +75,14 @@ class PlanBuilder:
     def __init__(self, task: Task, family: str, unit: str) -> None:
         """`unit` names what does the arithmetic, as in the stage `dense.wgmma.accumulator`."""
         self.task, self.family = task, family
-        self.reduction = reduction_of(task.problem)
-        self.output = self.reduction.name
+        self.output = task.tensors[-1].name
         self.accumulator = f"{self.output}.{unit}.accumulator"
         self._space = Space()
         self._buffers: list[SharedBuffer] = []
+
+    @property
+    def reduction(self) -> Reduction:
+        return reduction_of(self.task.problem)
 
     def stage(self, name: str) -> Stage:
         """Stages are added from the output back to the inputs, so each new one is listed first."""
@@ -87,6 +99,4 @@ class PlanBuilder:
     def finish(
         self, geometry: Geometry[Term], emit: Callable[[Binding], Program], product: Contraction | None = None
     ) -> Plan:
-        return Plan(
-            self.task, self.family, self._space, geometry, self.reduction, product, self.accumulator, emit
-        )
+        return Plan(self.task, self.family, self._space, geometry, product, self.accumulator, emit)

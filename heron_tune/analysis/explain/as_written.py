@@ -83,7 +83,7 @@ class _HeronKernel:
         self._axes = list(zip(axes, (m, n), strict=True))
         self._in_bytes, self._out_bytes = problem.in_dtype.size, problem.out_dtype.size
         self._knobs = plan.space.config(translation.literal)  # with defaults for what Heron's lacks
-        self._output, self._accumulator = plan.reduction.name, plan.accumulator
+        self._output, self._accumulator = plan.output, plan.accumulator
         self._staging = f"{plan.accumulator}.shared"
 
         self.blocks = math.prod([*self._batch, *(x.blocks for x in axes)])

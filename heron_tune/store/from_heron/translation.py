@@ -74,7 +74,7 @@ def translate(schedule: Schedule, plan: Plan, origin: str) -> Translation:
     changes.append(loops.change(config))
     assert plan.product
     for copy, axis, name, extent in zip(COPIES, schedule.axes, "ij", plan.product.shape, strict=True):
-        tile = f"{plan.reduction.name}.tile_{name}"
+        tile = f"{plan.output}.tile_{name}"
         if (rows := axis.warps * axis.rows_within(schedule.shared_level, extent)) != wanted[tile]:
             changes.append(Change(f"{copy} rows", rows, config[tile], frozenset(), WHOLE_TILES))
     candidate = Candidate(plan.task, plan.family, config)
@@ -84,7 +84,7 @@ def translate(schedule: Schedule, plan: Plan, origin: str) -> Translation:
 def _counterparts(schedule: Schedule, plan: Plan) -> dict[str, int | None]:
     """Our knobs that one of Heron's sets on its own."""
     assert plan.product
-    output, accumulator = plan.reduction.name, plan.accumulator
+    output, accumulator = plan.output, plan.accumulator
     knobs: dict[str, int | None] = {}
     for name, size, extent, axis in zip("ij", "mn", plan.product.shape, schedule.axes, strict=True):
         knobs[f"{output}.tile_{name}"] = extent // axis.blocks
