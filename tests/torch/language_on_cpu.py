@@ -48,6 +48,16 @@ def test_a_gated_pair_is_one_dual_gemm_however_it_is_written(ran):
     assert ([x.op for x in ran[3:]], reasons()) == (["custom", "gemm"], [])
 
 
+def test_the_halves_of_a_product_that_inductor_has_padded_are_one_dual_gemm(ran):
+    def model(x, joined):
+        padded = functional.pad(x, (0, 0, 0, 3)) @ functional.pad(joined.T, (0, 4))
+        first, second = padded[:-3][:, :-4].chunk(2, -1)
+        return functional.gelu(first) * second
+
+    same_as_eager(model, half(5, 8), half(20, 8) / 3)
+    assert names(ran) == ["dual_gemm [5, 8, 10] float16 gelu"]
+
+
 def test_products_that_only_look_gated_stay_apart(ran):
     def model(x, y, a, b):
         gate = functional.silu(x[0] @ a)

@@ -7,13 +7,23 @@ import pytest
 
 from tests.helpers import with_pytorch
 
+FOLDER = Path(__file__).parent
 
-@pytest.mark.parametrize("place", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_with_pytorch(place):
-    files = sorted(Path(__file__).parent.glob(f"*_on_{place}.py"))
+
+def require_passing(*files):
     # A log handler would make torch.compile record a trace of itself, which takes a third of its time.
     report = with_pytorch("-m", "pytest", "-q", "--noconftest", "--tb=short", "-p", "no:logging", *files)
     assert " passed" in report
+
+
+def test_on_the_cpu():
+    require_passing(*sorted(FOLDER.glob("*_on_cpu.py")))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("file", sorted(FOLDER.glob("*_on_gpu.py")), ids=lambda x: x.stem)
+def test_on_the_gpu(file):
+    require_passing(file)
 
 
 def test_without_pytorch_the_import_names_the_extra():

@@ -56,7 +56,7 @@ def operand_type(first: FxNode, second: FxNode, backend: object) -> DType:
 
 
 def matrix_product(node: FxNode, may_crop: bool) -> Product:
-    result = _cropped(node) if may_crop and not is_symbolic(*shape_of(node)[-1:]) else node
+    result = cropped(node) if may_crop else node
     return _matrix_product(node, node.args[-1], result, shape_of(result))
 
 
@@ -64,8 +64,10 @@ def matrix_part(node: FxNode, part: FxNode, first: int) -> Product:
     """Some columns of an `mm`, as a product of their own. This adds a slice that nothing reads yet."""
     if is_symbolic(*shape_of(node.args[1])):
         raise UnfitError("sizes other than its rows are symbolic")
-    columns = added(node, aten.slice.Tensor, node.args[1], 1, first, first + shape_of(part)[-1])
-    return _matrix_product(node, columns, part, (shape_of(node)[0], shape_of(part)[-1]))
+    rows, width = shape_of(cropped(node))
+    weight = _unpadded(node.args[1], (shape_of(node.args[1])[0], width))
+    columns = added(node, aten.slice.Tensor, weight, 1, first, first + shape_of(part)[-1])
+    return _matrix_product(node, columns, part, (rows, shape_of(part)[-1]))
 
 
 def _matrix_product(node: FxNode, b: FxNode, result: FxNode, shape: Shape) -> Product:
@@ -140,8 +142,10 @@ def _scaled(value: Node, factor: float) -> Node:
     return value if factor == 1 else value * float(factor)
 
 
-def _cropped(node: FxNode) -> FxNode:
+def cropped(node: FxNode) -> FxNode:
     """Inductor pads odd sizes for cuBLAS, and crops the result. Our kernels need neither."""
+    if is_symbolic(*shape_of(node)[-1:]):
+        return node
     while len(node.users) == 1 and operator_of(user := next(iter(node.users))) is aten.slice:
         if user.args[2:3] not in ((), (0,)) or user.args[4:] not in ((), (1,)):  # its start and its step
             break

@@ -17,7 +17,7 @@ from .calls import Call, call_of, dual_call
 from .convolutions import convolution_product
 from .epilogues import Epilogue, bare, epilogues_of, is_free_for_inductor
 from .layouts import UnfitError, dense_order
-from .products import MATRIX_PRODUCTS, Product, joined, matrix_part, matrix_product
+from .products import MATRIX_PRODUCTS, Product, cropped, joined, matrix_part, matrix_product
 from .views import (
     FxNode,
     aten,
@@ -214,8 +214,8 @@ def _join_key(product: Product) -> Hashable:
 
 def _halves(node: FxNode) -> list[tuple[FxNode, int]]:
     """If the product is only split into two groups of columns: each, and its first column."""
-    split, *others = node.users
-    while not others and split.users and is_reshape(split) and shape_of(split)[-1:] == shape_of(node)[-1:]:
+    split, *others = (result := cropped(node)).users
+    while not others and split.users and is_reshape(split) and shape_of(split)[-1:] == shape_of(result)[-1:]:
         split, *others = split.users
     if (
         others
