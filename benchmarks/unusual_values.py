@@ -31,7 +31,7 @@ def unusual_test_data(task: Task, kind: str, seed: int = 0) -> TestData:
     ordinary, rng = make_test_data(task, seed), np.random.default_rng(seed)
     inputs = dict(ordinary.inputs)
     if kind in ROUTINGS:
-        inputs[OFFSETS] = _offsets(*task.problem.args[:2], kind, rng)
+        inputs[OFFSETS] = _offsets(task.problem.args[0], task.problem.args[1], kind, rng)
         return dataclasses.replace(
             ordinary, inputs=inputs, expected=task.operator.reference(task.problem, inputs)
         )

@@ -237,6 +237,7 @@ def main() -> int:
                     kinds = (draw.choice(kinds),)
                 for result in _with_unusual_values(builders, sound, kinds):
                     count(*result)
+                print(f"{len(sound)} of {len(records)} points: {batch[0].task.problem}", flush=True)
     for key, total in sorted(tried.items()):
         print(f"{key}: {correct[key]} of {total} built and were correct on the {runner.hardware.name}")
     return int(correct != tried)

@@ -21,6 +21,9 @@ from .mainloop import InPlaceUpdate
 from .parts import ClusterWriter, Issue, Release, Step, WorkTile
 from .pipeline import Pipeline
 from .scheduler import Grid
+from .wgmma import WGMMA_M
+
+BOX_ALIGNMENT = 128  # bytes, in shared memory
 
 
 class PackedLoad:
@@ -32,7 +35,10 @@ class PackedLoad:
         self, stage: Stage, x: Operand, consumers: Consumers, grid: Grid, pipeline: Pipeline
     ) -> None:
         self._tile_k = consumers.tile_k
-        self.tiles = tiles = PackedTiles(stage, x, consumers, grid.tile[1], self._tile_k, pipeline.stages)
+        self.tiles = tiles = PackedTiles(
+            stage, x, consumers, grid.tile[1], self._tile_k, pipeline.stages, BOX_ALIGNMENT
+        )
+        stage.require(grid.tile[1] % WGMMA_M == 0, "every warp has a strip of weights to convert")
         if x.term == 0:
             stage.require(grid.cluster[0] == 1, "packed weights are not multicast")
         self._evict_first = stage.knob(

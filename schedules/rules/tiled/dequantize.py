@@ -25,7 +25,6 @@ from .rows import OutputTile
 
 WORD = 4  # bytes
 FRAGMENT_REGISTERS = 4
-TMA_ALIGNMENT = 128
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,14 @@ class PackedTiles:
     """The slots of one packed operand. A family fills them in its own way."""
 
     def __init__(
-        self, stage: Stage, x: Operand, fragments: Fragments, tile_j: Expr, tile_k: Expr, slots: Expr
+        self,
+        stage: Stage,
+        x: Operand,
+        fragments: Fragments,
+        tile_j: Expr,
+        tile_k: Expr,
+        slots: Expr,
+        alignment: int = CHUNK,
     ) -> None:
         self.operand, self.strips = x, tile_j // STRIP
         layout = _packed_layout(fragments)
@@ -62,9 +68,8 @@ class PackedTiles:
 
         def part(tensor: str, dtype: DType, shape: Shape, run_k: int, runs: Term, label: str) -> PackedPart:
             size = stage.derive(label, self.strips * runs * (shape[-1] * dtype.size) * slots)
-            return PackedPart(tensor, dtype, shape, run_k, runs, stage.shared_buffer(size, TMA_ALIGNMENT))
+            return PackedPart(tensor, dtype, shape, run_k, runs, stage.shared_buffer(size, alignment))
 
-        stage.require(self.strips % 4 == 0, "a tile is a multiple of 64 channels")
         self.words = part(x.name, INT32, layout.shapes[0], layout.block_k, blocks, "bytes")
         self.scales = part(scales_name(x.name), x.dtype, layout.shapes[1], group, groups, "scale_bytes")
         self.parts = self.words, self.scales

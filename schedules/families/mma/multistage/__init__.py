@@ -9,7 +9,7 @@ Its rules write statements, as hopper's do, and share with those all that works 
 
 from ....dag import product_of
 from ....geometry import Geometry, Store
-from ....glossary import ACCUMULATOR, FRAGMENTS, PARTIAL, Entry
+from ....glossary import ACCUMULATOR, FRAGMENTS, PARTIAL, STAGING, Entry
 from ....hardware import WARP
 from ....lowering.program import Program, cuda_source
 from ....lowering.writer import KernelWriter
@@ -23,7 +23,7 @@ from ....rules.tiled.fragments import FRAGMENT_COLUMNS, FRAGMENT_ROWS, FragmentS
 from ....space import Binding, Term, where
 from ....task import Task
 from ..intrinsics import mma_source
-from .grid import Grid, SplitK
+from .grid import Grid, SplitK, WarpReduction
 from .loads import PackedCopy, TileCopy, readable_by_cp_async
 from .mainloop import ConvertedFragments, FragmentSource, LoadedFragments, Mainloop
 from .warps import Pipeline, Warps
@@ -32,7 +32,9 @@ TILES = (8, 16, 32, 48, 64, 96, 128, 192, 256)
 GLOSSARY = (
     *tiled.GLOSSARY,
     Entry("ldmatrix_x2", "ldmatrix", FRAGMENTS),
-    Entry("store_partials", "store partial accumulators", PARTIAL),
+    Entry("store_partials", "store partial accumulators", PARTIAL, reads="partial*"),
+    Entry("store_partials", "hand partial accumulators to the first warp along k", STAGING),
+    Entry("add_partials", "add another warp's partial accumulators", STAGING),
     Entry("load_coherent", "load a slice's partial accumulators", PARTIAL, reads="partial*"),
     Entry("accumulator", "add scaled sums to the accumulator", ACCUMULATOR, reads="sums"),
 )
@@ -44,6 +46,7 @@ def plan_multistage_kernel(task: Task, family: str) -> Plan:
     product = readable_by_cp_async(product_of(task.problem, instruction.operand), instruction)
     output = builder.stage(builder.output)
     partial = builder.stage(f"{builder.output}.partial")
+    staging = builder.stage(f"{builder.accumulator}.shared")
     accumulator = builder.stage(builder.accumulator)
     converting = builder.stage(f"{product.b.name}.shared.mma.matrix_a") if product.quantization else None
     shared = {x: builder.stage(f"{x.name}.shared") for x in reversed(product.operands)}
@@ -51,6 +54,7 @@ def plan_multistage_kernel(task: Task, family: str) -> Plan:
     tile = block_tile(output, product.shape, TILES, floor=64)
     warps = Warps(accumulator, product, tile)
     pipeline = Pipeline(accumulator, instruction, product)
+    across_warps = WarpReduction(staging, warps)
     split = SplitK(partial, warps, pipeline)
     grid = Grid(output, warps, tile, split.count)
     split.limit_workspace(grid.tiles)
@@ -79,7 +83,7 @@ def plan_multistage_kernel(task: Task, family: str) -> Plan:
         w = KernelWriter(task, at, grid.blocks, warps.threads, shared_memory)
         with grid.own_tile(w) as (number, own, k_slice):
             sums = mainloop.emit(w, own, k_slice * at[split.steps], at[split.steps])
-            with split.reduced(w, sums, number, k_slice, at[grid.tiles]):
+            with across_warps.reduced(w, sums), split.reduced(w, sums, number, k_slice, at[grid.tiles]):
                 store.store_all(w, own, w.warp, sums)
         helpers = [
             tiled.shared_source(product),

@@ -13,15 +13,18 @@ from .... import ir
 from ....aliases import Buffer, IRExpr
 from ....hardware import WARP
 from ....kernel import RowTiles
+from ....lowering.layout import CHUNK
 from ....lowering.writer import KernelWriter
 from ....plan import Stage
 from ....rules.common import MAX_PARTIALS, raster_group
 from ....rules.tiled.fragments import FRAGMENT_ENTRIES
 from ....rules.tiled.rows import OutputTile, rows_of
+from ....shared_memory import Arena
 from ....space import Binding, Expr, Knob, ceil_div
 from .warps import Pipeline, Warps
 
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
+FRAGMENT_BYTES = WARP * CHUNK  # a lane's entries are one chunk
 
 
 class Grid:
@@ -56,6 +59,39 @@ class Grid:
         return self._rows.grid(at, self._columns * self._split)
 
 
+class WarpReduction:
+    """Stage `dense.mma.accumulator.shared`: the warps along k hand their sums to the first."""
+
+    def __init__(self, stage: Stage, warps: Warps) -> None:
+        self._warps = warps
+        fragments = (warps.along_k - 1) * warps.per_slice * warps.fragments * warps.product.terms
+        size = stage.derive("bytes", fragments * FRAGMENT_BYTES)
+        self._buffer = stage.shared_buffer(size, CHUNK, Arena.AFTER_MAINLOOP)
+
+    @contextlib.contextmanager
+    def reduced(self, w: KernelWriter, sums: Buffer) -> Iterator[None]:
+        """The code inside runs in the first warps along k, where `sums` then holds all of the block's."""
+        if (slices := w.at[self._warps.along_k]) == 1:
+            yield
+            return
+        per_slice, fragments = w.at[self._warps.per_slice], int(sums.shape[0]) // FRAGMENT_ENTRIES
+
+        def pointers(sender: IRExpr, fragment: IRExpr) -> tuple[IRExpr, IRExpr]:
+            cell = (sender - per_slice) * fragments + fragment
+            return sums.ptr_to([fragment * FRAGMENT_ENTRIES]), w.shared(
+                self._buffer, cell * FRAGMENT_BYTES, w.lane * CHUNK
+            )
+
+        w.call("syncthreads")
+        with w.when(w.warp >= per_slice), w.unrolled("fragment", fragments) as fragment:
+            w.call("store_partials", *reversed(pointers(w.warp, fragment)))
+        w.call("syncthreads")
+        with w.when(w.warp < per_slice):
+            with w.unrolled("other", slices - 1) as other, w.unrolled("fragment", fragments) as fragment:
+                w.call("add_partials", *pointers(w.warp + (other + 1) * per_slice, fragment))
+            yield
+
+
 class SplitK:
     def __init__(self, stage: Stage, warps: Warps, pipeline: Pipeline) -> None:
         self._stage, self._warps, depth = stage, warps, warps.product.depth
@@ -78,7 +114,7 @@ class SplitK:
         if (split := w.at[self.count]) == 1:
             yield
             return
-        warps, fragments = w.at[self._warps.threads] // WARP, int(sums.shape[0]) // FRAGMENT_ENTRIES
+        warps, fragments = w.at[self._warps.per_slice], int(sums.shape[0]) // FRAGMENT_ENTRIES
         partials = w.workspace(
             "partial", (tiles, warps, split, fragments, WARP, FRAGMENT_ENTRIES), str(sums.dtype)
         )

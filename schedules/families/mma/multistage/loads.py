@@ -3,8 +3,8 @@
     before:  X[x, k], read from global memory
     after:   slot[row][k], swizzled for ldmatrix
 
-Past the end of k, a slot gets zeros. Past the end of the rows it gets the last row again, which needs no
-mask, as those results are dropped.
+Past the end of k, a slot gets zeros. Past the end of the columns it gets the last one again, which needs
+no mask, as those results are dropped. Most of a tile's rows may be missing, so they are not fetched at all.
 """
 
 from collections.abc import Callable
@@ -82,10 +82,12 @@ class TileCopy:
 
         def chunk_at(row: IRExpr, chunk: IRExpr) -> tuple[IRExpr, IRExpr, Condition]:
             position, k = x.stored(row, chunk * vector)
-            position, k = tirx.min(tile.origin[x.axis] + position, last), step * w.at[self._tile_k] + k
+            position, k = tile.origin[x.axis] + position, step * w.at[self._tile_k] + k
+            inside = k < x.k.extent if x.axis else tirx.all(k < x.k.extent, position <= last)
+            position = tirx.min(position, last)
             folds = (x.batch, tile.batch), (x.position, position), (x.k, k)
             offset = sum(fold.offset(access.offset, index) for fold, index in folds) + access.offset.constant
-            return self.address(w, slot, row, chunk), flat_pointer(tensor, offset), k < x.k.extent
+            return self.address(w, slot, row, chunk), flat_pointer(tensor, offset), inside
 
         _copy(w, w.at[self._threads], w.at[self._rows], w.at[self._row_bytes] // CHUNK, chunk_at)
 

@@ -101,17 +101,10 @@ class Mainloop:
     ) -> None:
         self._warps, self._pipeline, self._copies, self._sources = warps, pipeline, copies, sources
         self._scales, terms = scales, warps.product.terms
-        self._part: Term = (
-            dequantizer.depth
-            if dequantizer
-            else minimum(pipeline.tile_k, BLOCK)
-            if scales
-            else pipeline.tile_k
-        )
-        if dequantizer:
-            stage.require(
-                dequantizer.depth <= pipeline.tile_k, "a lane loads weights from one slot at a time"
-            )
+        share = pipeline.tile_k // warps.along_k
+        self._part: Term = dequantizer.depth if dequantizer else minimum(share, BLOCK) if scales else share
+        least = dequantizer.depth if dequantizer else pipeline.instruction.k
+        stage.require(share >= least, "every warp has a whole part of each slot")
 
         x, y = warps.m_tiles * FRAGMENT_REGISTERS, warps.across * Y_REGISTERS
         operands = where(warps.swap, x * terms + y, x + y * terms) + sum(
@@ -122,7 +115,7 @@ class Mainloop:
         )
         limit = minimum(MAX_REGISTERS, REGISTER_FILE // warps.threads)
         stage.require(self.registers <= limit, "the accumulators fit in registers")
-        unrolled = warps.fragments * terms * (pipeline.tile_k // pipeline.instruction.k)
+        unrolled = warps.fragments * terms * (share // pipeline.instruction.k)
         stage.require(unrolled <= MOST_INSTRUCTIONS, "a step's code fits in the instruction cache")
 
     def emit(self, w: KernelWriter, tile: OutputTile, first_step: IRExpr, steps: int) -> Buffer:
@@ -139,11 +132,8 @@ class Mainloop:
         w.clear(accumulator := self._warps.new_accumulator(w))
         with w.loop("early", stages - 1) as early:
             start_copies(early)
-        scales = (
-            self._scales.open(w, tile, w.warp, first_step * w.at[self._pipeline.tile_k] // BLOCK)
-            if self._scales
-            else None
-        )
+        first = first_step * w.at[self._pipeline.tile_k] + self._part_start(w, 0)
+        scales = self._scales.open(w, tile, w.warp, first // BLOCK) if self._scales else None
         with w.loop("step", steps) as step:
             w.call(f"cp_async_wait<{stages - 2}>")
             w.call("syncthreads")  # which also says that every warp has done with the last step's slot
@@ -160,13 +150,21 @@ class Mainloop:
         next_scales: Callable[[IRExpr], Scale] | None,
     ) -> None:
         tile_k, depth, instruction = w.at[self._pipeline.tile_k], w.at[self._part], self._pipeline.instruction
-        with w.unrolled("part", tile_k // depth) as part:
-            scale = next_scales((step * tile_k + (part + 1) * depth) // BLOCK) if next_scales else None
-            opened = [x.open(w, slot, part * depth) for x in self._sources]
+        with w.unrolled("part", tile_k // (depth * w.at[self._warps.along_k])) as part:
+            scale = (
+                next_scales((step * tile_k + self._part_start(w, part + 1)) // BLOCK) if next_scales else None
+            )
+            opened = [x.open(w, slot, self._part_start(w, part)) for x in self._sources]
             with w.unrolled("k", depth // instruction.k) as k:
                 a, *weights = [fragments_at(k * instruction.k) for fragments_at in opened]
                 for term, b in enumerate(weights):
                     self._multiply(w, accumulator, term, *self._warps.as_xy(w.at, (a, b)), scale=scale)
+
+    def _part_start(self, w: KernelWriter, part: Index) -> Index:
+        """The warps along k take a slot's parts in turn."""
+        slices = w.at[self._warps.along_k]
+        own = w.warp // w.at[self._warps.per_slice] if slices > 1 else 0
+        return (part * slices + own) * w.at[self._part]
 
     def _multiply(
         self, w: KernelWriter, accumulator: Buffer, term: int, x: Buffer, y: Buffer, *, scale: Scale | None

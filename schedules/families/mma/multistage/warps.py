@@ -14,7 +14,7 @@ from ....rules.tiled.fragments import FRAGMENT_COLUMNS, FRAGMENT_ROWS, Fragments
 from ....space import Expr, ceil_div, where
 
 MOST_WARPS = 16
-STEP_BYTES = (64, 128, 256, 512, 1024)
+STEP_BYTES = (64, 128, 256, 512, 1024, 2048)
 
 
 class Warps(Fragments):
@@ -25,8 +25,10 @@ class Warps(Fragments):
             stage.require(self.swap == 1, "weights are packed as fragments of X")
         self._down = stage.knob("warps_x", (1, 2, 4, 8), "warps along the instruction's first operand")
         right = stage.knob("warps_y", (1, 2, 4), "warps along its second")
-        stage.require(self._down * right <= MOST_WARPS, "a block has at most 16 warps")
-        self.threads = stage.derive("threads", self._down * right * WARP)
+        self.along_k = stage.knob("warps_k", (1, 2, 4, 8), "warps that share each slot's k, to fill an SM")
+        self.per_slice = self._down * right  # the warps that together cover the tile
+        stage.require(self.per_slice * self.along_k <= MOST_WARPS, "a block has at most 16 warps")
+        self.threads = stage.derive("threads", self.per_slice * self.along_k * WARP)
 
         self.x_rows = stage.derive("x_rows", where(self.swap, tile[1], tile[0]))
         self.y_rows = stage.derive("y_rows", where(self.swap, tile[0], tile[1]))
@@ -41,7 +43,7 @@ class Warps(Fragments):
         self.fragments = stage.derive("fragments", self.m_tiles * self.across)
 
     def corner(self, w: KernelWriter, warp: IRExpr, fragment: Index) -> tuple[IRExpr, IRExpr]:
-        down, across = w.at[self._down], w.at[self.across]
+        down, across, warp = w.at[self._down], w.at[self.across], warp % w.at[self.per_slice]
         m_tile, n_tile = (
             warp % down * w.at[self.m_tiles] + fragment // across,
             warp // down * across + fragment % across,
