@@ -11,7 +11,7 @@ import numpy as np
 from .emulator import Fault, run_program
 from .errors import InputError
 from .families import family_named, plan_for
-from .ops.problem import ROWS_PLACE, Problem
+from .ops.problem import Problem
 from .plan import Plan
 from .space import Config, Knob
 from .task import Task, check_problem
@@ -125,7 +125,9 @@ def _resized(task: Task, place: int, size: int) -> Iterator[Problem]:
         changed = tuple(size if x in places else value for x, value in enumerate(args))
         problem = dataclasses.replace(task.problem, args=changed)
         if rows := task.problem.rows:  # the range keeps its width
-            problem = dataclasses.replace(problem, least_rows=max(changed[ROWS_PLACE] + 1 - len(rows), 1))
+            problem = dataclasses.replace(
+                problem, least_rows=max(changed[problem.rows_place] + 1 - len(rows), 1)
+            )
         yield problem
 
 

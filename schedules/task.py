@@ -4,7 +4,7 @@ import functools
 import math
 from dataclasses import dataclass
 
-from .dtypes import BFLOAT16, DTYPES, FLOAT8, FLOAT16, FLOAT32, INT8, OUTPUTS, DType
+from .dtypes import BFLOAT16, DTYPES, FLOAT8, FLOAT16, FLOAT32, INT8, DType
 from .elementwise.cost import instruction_count
 from .errors import InputError, unknown
 from .hardware import LARGEST_INDEX, Hardware
@@ -12,11 +12,12 @@ from .ops import operator_of
 from .ops.epilogue import EPILOGUES
 from .ops.gemm import LAYOUTS
 from .ops.operator import Operator
-from .ops.problem import ROWS_PLACE, Problem, Tensor
+from .ops.problem import Problem, Tensor
 from .ops.scaling import SCALINGS
 
 PLATFORMS = ("tensorcore", "dlboost")
 MAX_ELEMENTS = LARGEST_INDEX
+LEAST_EPSILON = 1e-37  # kernels flush anything much smaller to zero
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def check_problem(problem: Problem) -> None:
     operator = operator_of(problem)
     _check_arguments(problem, operator)
     if not problem.definition:  # a user's own operator may convert its sums to any type
-        _check_types(problem.in_dtype, problem.out_dtype)
+        _check_types(problem.in_dtype, problem.out_dtype, operator)
     if problem.in_dtype not in operator.in_dtypes:
         choices = ", ".join(dtype.name for dtype in operator.in_dtypes)
         raise InputError(f"{problem.op} takes in_dtype {choices}, not {problem.in_dtype.name}")
@@ -76,6 +77,7 @@ def check_problem(problem: Problem) -> None:
     _check_rows(problem, operator)
     _check_weights(problem, operator)
     _check_scales_and_activation(problem, operator)
+    _check_norm(problem, operator)
     _check_accumulate(problem, operator)
     for tensor in operator.tensors(problem):
         if (elements := math.prod(tensor.shape)) > MAX_ELEMENTS:
@@ -134,13 +136,13 @@ def each_axis(operator: Operator, name: str, value: object) -> tuple[object, ...
     return tuple(value)
 
 
-def _check_types(operand: DType, output: DType) -> None:
-    if operand not in OUTPUTS:
-        choices = ", ".join(dtype.name for dtype in OUTPUTS)
+def _check_types(operand: DType, output: DType, operator: Operator) -> None:
+    if operand not in (outputs := operator.out_dtypes):
+        choices = ", ".join(dtype.name for dtype in outputs)
         hint = " (tfloat32 reads float32 tensors)" if operand is DTYPES["float32"] else ""
         raise InputError(f"tensor cores take in_dtype {choices}, not {operand.name}{hint}")
-    if output not in OUTPUTS[operand]:
-        choices = " or ".join(dtype.name for dtype in OUTPUTS[operand])
+    if output not in outputs[operand]:
+        choices = " or ".join(dtype.name for dtype in outputs[operand])
         raise InputError(f"in_dtype {operand.name} gives out_dtype {choices}, not {output.name}")
 
 
@@ -160,9 +162,10 @@ def _check_rows(problem: Problem, operator: Operator) -> None:
         return
     if not operator.row_argument:
         raise InputError(
-            f"{problem.op} takes no range of sizes; on a GPU, gemm, dual_gemm and grouped_gemm do"
+            f"{problem.op} takes no range of sizes; on a GPU, gemm, dual_gemm and grouped_gemm do, "
+            "and softmax and the norms"
         )
-    if not 1 <= (least := problem.least_rows) <= (most := problem.args[ROWS_PLACE]):
+    if not 1 <= (least := problem.least_rows) <= (most := problem.args[problem.rows_place]):
         raise InputError(
             f"{operator.row_argument} must be a range [least, most] from 1 up, not [{least}, {most}]"
         )
@@ -198,6 +201,15 @@ def _check_scales_and_activation(problem: Problem, operator: Operator) -> None:
         raise InputError(f"activation is for dual_gemm; give {problem.op} an epilogue instead")
     if operator.activations and problem.activation not in operator.activations:
         raise unknown("activation", problem.activation, operator.activations)
+
+
+def _check_norm(problem: Problem, operator: Operator) -> None:
+    if problem.residual and not operator.is_norm:
+        raise InputError(f"residual is for rms_norm and layer_norm; give {problem.op} the epilogue residual")
+    if problem.epsilon != Problem.epsilon and not operator.is_norm:
+        raise InputError(f"epsilon is for a norm, and {problem.op} has none")
+    if not LEAST_EPSILON <= problem.epsilon <= 1:
+        raise InputError(f"epsilon must be from {LEAST_EPSILON:g} to 1, not {problem.epsilon:g}")
 
 
 def _check_epilogue(problem: Problem) -> None:

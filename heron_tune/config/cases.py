@@ -79,6 +79,8 @@ _READERS: dict[str, Any] = {
     "zero_points": values.flag,
     "scales": values.one_of("scales", SCALINGS),
     "activation": values.one_of("activation", ACTIVATIONS),
+    "epsilon": values.positive,
+    "residual": values.flag,
 }
 KEYS = tuple(_READERS)
 

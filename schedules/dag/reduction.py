@@ -60,6 +60,8 @@ class Reduction:
 @functools.lru_cache(maxsize=256)
 def reduction_of(problem: Problem) -> Reduction:
     operator = operator_of(problem)
+    if operator.is_chain:
+        raise InputError(f"{problem.op} reduces rows and has no product for tensor cores; try --family simt")
     inputs = {
         x.name: te.placeholder(x.shape, x.dtype.storage, x.name) for x in operator.tensors(problem)[:-1]
     }

@@ -30,8 +30,11 @@ class Operator(ABC):
     axes = ""  # of an image, a letter each
     takes_groups = False
     is_product = True  # whether it is one sum of the products of two factors
+    is_chain = False  # whether it reduces rows in other ways than by sums, or reads the reductions back
+    is_norm = False  # whether it takes `epsilon` and `residual`
     scalable: tuple[str, ...]  # the arguments that a check on the CPU may shrink
     in_dtypes: tuple[DType, ...] = tuple(OUTPUTS)
+    out_dtypes: Mapping[DType, tuple[DType, ...]] = OUTPUTS  # for each in_dtype
     layouts: tuple[str, ...] = ("NT",)
     channel_axis = -1  # of the output; a bias runs along it
     row_argument = ""  # the one that may be given at run time

@@ -17,6 +17,11 @@ Shape: TypeAlias = tuple[int, ...]
 Values: TypeAlias = NDArray[np.float64]
 
 ROWS_PLACE = -3  # among the arguments of an operator that takes M at run time: K and N follow it
+ROW_OPERATORS = ("softmax", "rms_norm", "layer_norm")  # whose arguments are rows and columns
+
+
+def rows_place(op: str) -> int:
+    return 0 if op in ROW_OPERATORS else ROWS_PLACE
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,8 @@ class Problem:
     zero_points: bool = False
     scales: str = "tensor"  # what one scale of an fp8 operand covers
     activation: str = "silu"  # of a dual product's gate
+    epsilon: float = 1e-5  # that a norm adds to a mean square
+    residual: bool = False  # whether a further input is added to A before a norm
 
     def __post_init__(self) -> None:
         """A stride of (2, 2) and a stride of 2 are the same problem."""
@@ -57,7 +64,7 @@ class Problem:
     def extensions(self) -> list[str]:
         """What it has that only kernels with a tile scheduler and operand transforms can take."""
         has = {
-            "a range of M": self.least_rows,
+            "a range of M": self.least_rows and self.op not in ROW_OPERATORS,
             "quantised weights": self.weight_dtype,
             "block scales": self.scales == "block",
             "experts": self.op == "grouped_gemm",
@@ -65,13 +72,18 @@ class Problem:
         return [name for name, value in has.items() if value]
 
     @property
+    def rows_place(self) -> int:
+        """Of M among the arguments."""
+        return rows_place(self.op)
+
+    @property
     def rows(self) -> range | None:
         """The values that M may take, if it is given at run time."""
-        return range(self.least_rows, self.args[ROWS_PLACE] + 1) if self.least_rows else None
+        return range(self.least_rows, self.args[self.rows_place] + 1) if self.least_rows else None
 
     def with_rows(self, least: int, most: int) -> Self:
         """The same problem, for any M from `least` to `most`."""
-        args = (*self.args[:ROWS_PLACE], most, *self.args[ROWS_PLACE + 1 :])
+        args = (*self.args[: self.rows_place], most, *self.args[self.rows_place + 1 :])
         return replace(self, args=args, least_rows=least)
 
     def at_rows(self, rows: int) -> Self:
@@ -87,7 +99,7 @@ class Problem:
         types = dict.fromkeys([self.in_dtype.name, self.out_dtype.name])
         args = [list(x) if isinstance(x, tuple) else x for x in self.args]
         if self.rows:
-            args[ROWS_PLACE] = [self.rows[0], self.rows[-1]]
+            args[self.rows_place] = [self.rows[0], self.rows[-1]]
         words = [self.op, str(args), "->".join(types)]
         if self.weight_dtype:
             words.append(f"weights={self.weight_dtype}" + (f"/{self.group_size}" if self.group_size else ""))
@@ -97,6 +109,10 @@ class Problem:
             words.append(f"scales={self.scales}")
         if self.activation != Problem.activation:
             words.append(self.activation)
+        if self.residual:
+            words.append("residual")
+        if self.epsilon != Problem.epsilon:
+            words.append(f"epsilon={self.epsilon:g}")
         if self.sums_in_fp16:
             words.append("accumulate=fp16")
         if self.groups > 1:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from heron_tune.analysis.charts import ACCENT, INK, MAIN, new_figure, plain_log_axis, png_of
-from heron_tune.schedules.ops.problem import ROWS_PLACE
+from heron_tune.schedules.ops.problem import rows_place
 from heron_tune.store.logs import folder_name
 from heron_tune.support.files import replace_files
 from heron_tune.support.text import escape_formula
@@ -29,7 +29,7 @@ def save_ablation(
     """Estimates and further devices have names of their own, so that they never replace a measurement."""
     words = [ablation.family, stage or "all", ablation.cache, ablation.source]
     if ranged:  # nor do the kernels of one range replace each other's
-        words.append(f"M{ablation.args[ROWS_PLACE]}")
+        words.append(f"M{ablation.args[rows_place(ablation.op)]}")
     name = folder_name("-".join(words))
     if _device_in(folder / f"{name}.json") not in (None, ablation.device):
         name = folder_name(f"{name}-{ablation.device}")
