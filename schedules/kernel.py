@@ -44,7 +44,8 @@ class TensorMap:
     @property
     def swizzle(self) -> int | None:
         row_bytes = self.box[-1] * self.dtype.size
-        return row_bytes if row_bytes in SWIZZLES and len(self.box) == 2 else None
+        widths = SWIZZLES if len(self.box) == 2 else SWIZZLES[-1:]  # a deeper box's short rows are scales
+        return row_bytes if row_bytes in widths else None
 
     # The rest is as the driver's encoders take it.
     @property

@@ -1,6 +1,6 @@
 """What a block and a warp hold while they run."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -45,6 +45,9 @@ class Block:
     helpers: Helpers
     warps: list["Warp"] = field(default_factory=list)
     barriers: dict[int, Any] = field(default_factory=dict)  # mbarriers, by offset
+    named_barriers: Counter[int] = field(
+        default_factory=Counter
+    )  # the threads that have ever arrived at each
 
 
 @dataclass(eq=False)

@@ -14,19 +14,17 @@ from .scheduler import Grid, K
 DEPTHS = (2, 3, 4, 5, 6, 7, 8, 10, 12, 16)  # a slot is released one step late, so two at least
 
 
-class Pipeline:
-    def __init__(self, stage: Stage, consumers: Consumers, grid: Grid, k_steps: Expr) -> None:
-        self._consumers, self._grid = consumers, grid
-        self.stages = stage.knob("stages", DEPTHS, "operand tiles in flight")
-        useful = grid.persistent | (self.stages == 2) | (self.stages <= k_steps)
-        stage.require(useful, "a pipeline is no deeper than its loop is long")
-        self._mbarriers = stage.shared_buffer(2 * MBARRIER * self.stages, MBARRIER)
+class Ring:
+    """Slots that one producer fills, and that so many `warps` must each release."""
+
+    def __init__(self, stage: Stage, stages: Expr, warps: Expr) -> None:
+        self.stages, self._warps = stages, warps
+        self._mbarriers = stage.shared_buffer(2 * MBARRIER * stages, MBARRIER)
 
     def init_mbarriers(self, w: ClusterWriter) -> None:
-        releasing_warps = w.at[self._consumers.tile_warps * self._grid.multicast_blocks]
         with w.when(w.lane < w.at[self.stages]):
             w.call("mbarrier_init", self._full(w, w.lane), 1)
-            w.call("mbarrier_init", self._empty(w, w.lane), releasing_warps)
+            w.call("mbarrier_init", self._empty(w, w.lane), w.at[self._warps])
 
     def producer_acquire(
         self, w: ClusterWriter, step: IRExpr, transaction_bytes: int
@@ -36,12 +34,6 @@ class Pipeline:
         w.call("mbarrier_arrive_expect_tx", self._full(w, slot), transaction_bytes)
         return slot, self._full(w, slot)
 
-    def producer_tail(self, w: ClusterWriter, total_steps: IRExpr) -> None:
-        """With multicast, peers arrive on this block's mbarriers, so it must not exit before they have."""
-        if w.at[self._grid.multicast_blocks] > 1:
-            with w.loop("extra", w.at[self.stages]) as extra:
-                self._wait_until_empty(w, total_steps + extra)
-
     def consumer_wait(self, w: ClusterWriter, step: IRExpr) -> IRExpr:
         """Wait until the step's slot is full, and return it."""
         slot = self._slot(w, step)
@@ -49,14 +41,10 @@ class Pipeline:
         return slot
 
     def consumer_release(self, w: ClusterWriter, step: IRExpr) -> None:
-        """Tell every producer that writes to this step's slot that this warp has done with it."""
-        slot, producers = self._slot(w, step), w.at[self._grid.multicast_blocks]
-        with w.when(w.lane < producers):
-            if producers > 1:
-                rank = self._grid.coordinate(w, K) * producers + w.lane
-                w.call("mbarrier_arrive_cluster", self._empty(w, slot), rank)
-            else:
-                w.call("mbarrier_arrive", self._empty(w, slot))
+        """Tell the producer that this warp has done with this step's slot."""
+        slot = self._slot(w, step)
+        with w.when(w.lane < 1):
+            w.call("mbarrier_arrive", self._empty(w, slot))
 
     def _wait_until_empty(self, w: ClusterWriter, step: IRExpr) -> IRExpr:
         slot = self._slot(w, step)
@@ -75,3 +63,28 @@ class Pipeline:
 
     def _empty(self, w: ClusterWriter, slot: Index) -> IRExpr:
         return w.shared(self._mbarriers, w.at[self.stages] * MBARRIER, slot * MBARRIER)
+
+
+class Pipeline(Ring):
+    """A product's ring. With multicast, a slot has a producer in each of several blocks."""
+
+    def __init__(self, stage: Stage, consumers: Consumers, grid: Grid, k_steps: Expr) -> None:
+        self._grid, stages = grid, stage.knob("stages", DEPTHS, "operand tiles in flight")
+        useful = grid.persistent | (stages == 2) | (stages <= k_steps)
+        stage.require(useful, "a pipeline is no deeper than its loop is long")
+        super().__init__(stage, stages, consumers.tile_warps * grid.multicast_blocks)
+
+    def producer_tail(self, w: ClusterWriter, total_steps: IRExpr) -> None:
+        """With multicast, peers arrive on this block's mbarriers, so it must not exit before they have."""
+        if w.at[self._grid.multicast_blocks] > 1:
+            with w.loop("extra", w.at[self.stages]) as extra:
+                self._wait_until_empty(w, total_steps + extra)
+
+    def consumer_release(self, w: ClusterWriter, step: IRExpr) -> None:
+        if (producers := w.at[self._grid.multicast_blocks]) == 1:
+            super().consumer_release(w, step)
+            return
+        slot = self._slot(w, step)
+        with w.when(w.lane < producers):
+            rank = self._grid.coordinate(w, K) * producers + w.lane
+            w.call("mbarrier_arrive_cluster", self._empty(w, slot), rank)

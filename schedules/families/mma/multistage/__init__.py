@@ -11,6 +11,7 @@ from ....dag import product_of
 from ....geometry import Geometry, Store
 from ....glossary import ACCUMULATOR, FRAGMENTS, PARTIAL, STAGING, Entry
 from ....hardware import WARP
+from ....instructions import Instruction
 from ....lowering.program import Program, cuda_source
 from ....lowering.writer import KernelWriter
 from ....plan import Plan, PlanBuilder
@@ -38,6 +39,13 @@ GLOSSARY = (
     Entry("load_coherent", "load a slice's partial accumulators", PARTIAL, reads="partial*"),
     Entry("accumulator", "add scaled sums to the accumulator", ACCUMULATOR, reads="sums"),
 )
+
+
+def multistage_source(instruction: Instruction) -> str:
+    """The device functions for cp.async, ldmatrix and mma.sync."""
+    family = __package__.rpartition(".")[0]
+    sources = cuda_source(warp.__name__, "warp"), mma_source(instruction), cuda_source(family, "mma")
+    return "".join(sources) + cuda_source(__package__, "multistage")
 
 
 def plan_multistage_kernel(task: Task, family: str) -> Plan:
@@ -85,14 +93,8 @@ def plan_multistage_kernel(task: Task, family: str) -> Plan:
             sums = mainloop.emit(w, own, k_slice * at[split.steps], at[split.steps])
             with across_warps.reduced(w, sums), split.reduced(w, sums, number, k_slice, at[grid.tiles]):
                 store.store_all(w, own, w.warp, sums)
-        helpers = [
-            tiled.shared_source(product),
-            cuda_source(warp.__name__, "warp"),
-            mma_source(instruction),
-            cuda_source(__package__.rpartition(".")[0], "mma"),
-            cuda_source(__package__, "multistage"),
-        ]
-        return packing.emit_ahead_of(at, w.finish("".join(helpers), row_tiles=grid.row_tiles(at)))
+        helpers = tiled.shared_source(product) + multistage_source(instruction)
+        return packing.emit_ahead_of(at, w.finish(helpers, row_tiles=grid.row_tiles(at)))
 
     x_extent, y_extent = warps.m_tiles * FRAGMENT_ROWS, warps.across * FRAGMENT_COLUMNS
     geometry: Geometry[Term] = Geometry(

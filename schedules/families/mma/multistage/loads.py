@@ -43,7 +43,7 @@ def readable_by_cp_async(product: Contraction, instruction: Instruction) -> Cont
     return product.map_operands(readable)
 
 
-def _copy(w: KernelWriter, threads: int, rows: int, chunks: int, chunk_at: Chunk) -> None:
+def copy_chunks(w: KernelWriter, threads: int, rows: int, chunks: int, chunk_at: Chunk) -> None:
     with w.unrolled("sweep", -(-rows * chunks // threads)) as sweep:
         item = sweep * threads + w.thread
         with w.when(rows * chunks % threads == 0 or item < rows * chunks):
@@ -89,7 +89,7 @@ class TileCopy:
             offset = sum(fold.offset(access.offset, index) for fold, index in folds) + access.offset.constant
             return self.address(w, slot, row, chunk), flat_pointer(tensor, offset), inside
 
-        _copy(w, w.at[self._threads], w.at[self._rows], w.at[self._row_bytes] // CHUNK, chunk_at)
+        copy_chunks(w, w.at[self._threads], w.at[self._rows], w.at[self._row_bytes] // CHUNK, chunk_at)
 
 
 class PackedCopy:
@@ -115,4 +115,4 @@ class PackedCopy:
             source = w.tensors[part.tensor].ptr_to([strip, run, chunk % per_run * (CHUNK // part.dtype.size)])
             return self.tiles.address(w, part, slot, row, 0, chunk * CHUNK), source, run < runs
 
-        _copy(w, w.at[self._threads], w.at[self.tiles.strips], w.at[part.runs] * per_run, chunk_at)
+        copy_chunks(w, w.at[self._threads], w.at[self.tiles.strips], w.at[part.runs] * per_run, chunk_at)

@@ -1,6 +1,7 @@
 """The loop over k, and the stages that take an operand from its slot to fragments in registers."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
@@ -25,6 +26,26 @@ MOST_INSTRUCTIONS = 1024  # mma.sync in one step, which is unrolled
 
 # k, within the part -> registers that hold the warp's fragments of the operand for one instruction's k
 FragmentsAt: TypeAlias = Callable[[Index], Buffer]
+
+
+@contextlib.contextmanager
+def pipelined_steps(
+    w: KernelWriter, stages: int, steps: Index, start_copies: Callable[[Index, Index], None]
+) -> Iterator[tuple[IRExpr, IRExpr]]:
+    """A loop over steps and their slots, each of which `start_copies(step, slot)` has filled by then."""
+
+    def fill(step: Index) -> None:
+        with w.when(step < steps):
+            start_copies(step, w.let("next_slot", step % stages))
+        w.call("cp_async_commit")
+
+    with w.loop("early", stages - 1) as early:
+        fill(early)
+    with w.loop("step", steps) as step:
+        w.call(f"cp_async_wait<{stages - 2}>")
+        w.call("syncthreads")  # which also says that every warp has done with the last step's slot
+        fill(step + stages - 1)
+        yield step, w.let("slot", step % stages)
 
 
 class FragmentSource(Protocol):
@@ -120,25 +141,16 @@ class Mainloop:
 
     def emit(self, w: KernelWriter, tile: OutputTile, first_step: IRExpr, steps: int) -> Buffer:
         """Returns the accumulator."""
-        stages = w.at[self._pipeline.stages]
 
-        def start_copies(step: Index) -> None:
-            with w.when(step < steps):
-                slot = w.let("next_slot", step % stages)
-                for copy in self._copies:
-                    copy.start(w, tile, first_step + step, slot)
-            w.call("cp_async_commit")
+        def start_copies(step: Index, slot: Index) -> None:
+            for copy in self._copies:
+                copy.start(w, tile, first_step + step, slot)
 
         w.clear(accumulator := self._warps.new_accumulator(w))
-        with w.loop("early", stages - 1) as early:
-            start_copies(early)
         first = first_step * w.at[self._pipeline.tile_k] + self._part_start(w, 0)
         scales = self._scales.open(w, tile, w.warp, first // BLOCK) if self._scales else None
-        with w.loop("step", steps) as step:
-            w.call(f"cp_async_wait<{stages - 2}>")
-            w.call("syncthreads")  # which also says that every warp has done with the last step's slot
-            start_copies(step + stages - 1)
-            self._step(w, accumulator, first_step + step, w.let("slot", step % stages), scales)
+        with pipelined_steps(w, w.at[self._pipeline.stages], steps, start_copies) as (step, slot):
+            self._step(w, accumulator, first_step + step, slot, scales)
         return accumulator
 
     def _step(
