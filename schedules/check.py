@@ -11,11 +11,11 @@ import numpy as np
 from .emulator import Fault, run_program
 from .errors import InputError
 from .families import family_named, plan_for
-from .ops.problem import Problem
+from .ops.problem import KEYS_PLACE, Problem
 from .plan import Plan
 from .space import Config, Knob
 from .task import Task, check_problem
-from .testdata import TestData, make_test_data
+from .testdata import TestData, data_at, lengths_text, make_test_data, other_lengths
 
 FEW_SMS = (4, 6, 10)  # so that persistent blocks loop over a handful of tiles
 FEWEST_TILES = 4
@@ -38,22 +38,15 @@ def check_on_cpu(plan: Plan, config: Config) -> Problem:
 
 
 def require_correct(plan: Plan, config: Config, data: TestData) -> None:
-    """A run-time M is the most that it may be, and then the least."""
-    helpers, program, problem = (
-        family_named(plan.family).emulated_helpers(),
-        plan.lower(config),
-        plan.task.problem,
-    )
-    following = {x.name for x in plan.task.tensors if x.follows_rows}
-    for rows in dict.fromkeys([problem.rows[-1], problem.rows[0]]) if problem.rows else [None]:
-        inputs = {name: x[:rows] if name in following else x for name, x in data.inputs.items()}
-        output = run_program(program, inputs, helpers).astype(np.float64)
-        is_right = np.isclose(output, data.expected[:rows], data.relative, data.absolute, equal_nan=True)
+    """Run-time lengths are the most that they may be, then the least, and for attention also in between."""
+    helpers, program, task = family_named(plan.family).emulated_helpers(), plan.lower(config), plan.task
+    for lengths in [task.problem.most, *other_lengths(task)]:
+        call = data_at(task, data, *lengths)
+        output = run_program(program, call.inputs, helpers).astype(np.float64)
+        is_right = np.isclose(output, call.expected, call.relative, call.absolute, equal_nan=True)
         if wrong := np.count_nonzero(~is_right):
-            raise Fault(
-                f"{wrong} of {output.size} outputs are wrong for {problem}"
-                + (f" at M = {rows}" if rows else "")
-            )
+            where = f" at {lengths_text(task, *lengths)}" if any(lengths) else ""
+            raise Fault(f"{wrong} of {output.size} outputs are wrong for {task.problem}{where}")
 
 
 def scaled_down(plan: Plan, config: Config) -> Plan:
@@ -119,14 +112,20 @@ def _cut_down(task: Task) -> Iterator[Problem]:
 
 def _resized(task: Task, place: int, size: int) -> Iterator[Problem]:
     """One argument changed alone, and then along with those that equal it, since they may have to."""
-    args = task.problem.args
+    args, operator = task.problem.args, task.operator
     equals = tuple(x for x in _scalable(task) if args[x] == args[place])
     for places in dict.fromkeys([(place,), equals]) if size != args[place] else ():
-        changed = tuple(size if x in places else value for x, value in enumerate(args))
-        problem = dataclasses.replace(task.problem, args=changed)
-        if rows := task.problem.rows:  # the range keeps its width
+        problem = task.problem
+        for x in places:
+            problem = operator.resized(problem, operator.arguments[x], size)
+        # A range keeps its width.
+        if rows := task.problem.rows:
             problem = dataclasses.replace(
-                problem, least_rows=max(changed[problem.rows_place] + 1 - len(rows), 1)
+                problem, least_rows=max(problem.args[problem.rows_place] + 1 - len(rows), 1)
+            )
+        if keys := task.problem.keys:
+            problem = dataclasses.replace(
+                problem, least_keys=max(problem.args[KEYS_PLACE] + 1 - len(keys), 1)
             )
         yield problem
 

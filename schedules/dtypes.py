@@ -37,6 +37,7 @@ TFLOAT32 = DType("tfloat32", "float32", "tf32", 4, 2**-11, ("tf32",))
 FLOAT8 = DType("float8_e4m3", "float8_e4m3fn", "e4m3", 1, 2**-4, ("fp8", "e4m3", "float8_e4m3fn"))
 INT8 = DType("int8", "int8", "s8", 1, 0, ("s8", "i8"))
 UINT8 = DType("uint8", "uint8", "u8", 1, 0)  # of dlboost's data; its configs say int8
+BOOL = DType("bool", "uint8", "u8", 1, 0)  # of a mask: any byte but zero is true
 INT32 = DType("int32", "int32", "s32", 4, 0, ("s32", "i32"))
 
 DTYPES = {t.name: t for t in (FLOAT16, BFLOAT16, FLOAT32, TFLOAT32, FLOAT8, INT8, INT32)}

@@ -1,5 +1,7 @@
 """A built candidate: plain data that is enough to launch it without TVM."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self, TypeAlias
 
@@ -12,8 +14,29 @@ PACK = "pack"  # begins the name of the GPU kernel that packs operands
 COUNTERS = ("flags", "arrivals")
 PREPARE = f"{PACK}_weights"  # begins the name of the function that packs constant weights, once
 CPU_PREPARE, CPU_RUN = PREPARE, "dense"  # a CPU's functions, of which the second is timed
-ROWS = "rows"  # the argument that is a run-time M, as an int32
+ROWS, KEYS = "rows", "keys"  # the int32 arguments that are a run-time M, or queries, and run-time keys
 SWIZZLES = (32, 64, 128)  # bytes
+
+
+@dataclass(frozen=True)
+class Size:
+    """`factor` times each of some run-time `extents`, which are ROWS or KEYS."""
+
+    factor: int
+    extents: tuple[str, ...]
+
+    def __mul__(self, other: "int | Size") -> "Size":
+        other = Size(other, ()) if isinstance(other, int) else other
+        return Size(self.factor * other.factor, self.extents + other.extents)
+
+    __rmul__ = __mul__
+
+    def at(self, rows: int, keys: int) -> int:
+        return self.factor * math.prod(rows if x == ROWS else keys for x in self.extents)
+
+
+def sizes_at(sizes: Iterable[int | Size], rows: int, keys: int) -> tuple[int, ...]:
+    return tuple(x.at(rows, keys) if isinstance(x, Size) else x for x in sizes)
 
 
 @dataclass(frozen=True)
@@ -31,15 +54,20 @@ class TensorMap:
 
     tensor: str
     dtype: DType
-    shape: tuple[int, ...]  # innermost first
-    strides: tuple[int, ...]  # elements
+    shape: tuple[int | Size, ...]  # innermost first
+    strides: tuple[int | Size, ...]  # elements
     box: tuple[int, ...]  # of one copy, outermost first; rows that have a swizzle's width are swizzled
     window: Window | None = None  # with one, a box's rows are the same tap of successive windows
     rows_dimension: int | None = None  # the entry of `shape` that is a run-time M
 
-    def at(self, rows: int) -> Self:
+    def at(self, rows: int, keys: int = 0) -> Self:
         shape = tuple(rows if place == self.rows_dimension else x for place, x in enumerate(self.shape))
-        return replace(self, shape=shape, rows_dimension=None)
+        return replace(
+            self,
+            shape=sizes_at(shape, rows, keys),
+            strides=sizes_at(self.strides, rows, keys),
+            rows_dimension=None,
+        )
 
     @property
     def swizzle(self) -> int | None:
@@ -49,7 +77,7 @@ class TensorMap:
 
     # The rest is as the driver's encoders take it.
     @property
-    def byte_strides(self) -> list[int]:
+    def byte_strides(self) -> list[int | Size]:
         return [stride * self.dtype.size for stride in self.strides[1:]]
 
     @property
@@ -80,9 +108,7 @@ class RowTiles:
 @dataclass(frozen=True)
 class Launch:
     function: str
-    arguments: tuple[
-        str | int | TensorMap, ...
-    ]  # a name stands for ROWS, or a tensor's or workspace's address
+    arguments: tuple[str | int | TensorMap, ...]  # a name is ROWS, KEYS, or stands for an address
     grid: Dim3
     block: Dim3
     shared_bytes: int
@@ -90,10 +116,11 @@ class Launch:
     dependent: bool = False  # may start before the kernel ahead of it in the stream has ended
     row_tiles: RowTiles | None = None  # with them, `grid` is the most that it may be
 
-    def at(self, rows: int) -> Self:
-        """The launch for one value of a run-time M."""
+    def at(self, rows: int, keys: int = 0) -> Self:
+        """The launch for one value of each run-time length."""
+        lengths: dict[str | int, int] = {ROWS: rows, KEYS: keys}
         arguments = [
-            x.at(rows) if isinstance(x, TensorMap) else rows if x == ROWS else x for x in self.arguments
+            x.at(rows, keys) if isinstance(x, TensorMap) else lengths.get(x, x) for x in self.arguments
         ]
         x, y, z = self.grid
         if tiles := self.row_tiles:
@@ -104,7 +131,7 @@ class Launch:
     def tensors(self) -> set[str]:
         """The names of the tensors and workspaces that it touches."""
         names = (x.tensor if isinstance(x, TensorMap) else x for x in self.arguments)
-        return {x for x in names if isinstance(x, str) and x != ROWS}
+        return {x for x in names if isinstance(x, str) and x not in (ROWS, KEYS)}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """A Task: everything that decides which kernels are correct, and where they run."""
 
 import functools
-import math
 from dataclasses import dataclass
 
 from .dtypes import BFLOAT16, DTYPES, FLOAT8, FLOAT16, FLOAT32, INT8, DType
@@ -9,13 +8,15 @@ from .elementwise.cost import instruction_count
 from .errors import InputError, unknown
 from .hardware import LARGEST_INDEX, Hardware
 from .ops import operator_of
+from .ops.attention.operator import LAYOUTS as ATTENTION_LAYOUTS
 from .ops.epilogue import EPILOGUES
 from .ops.gemm import LAYOUTS
 from .ops.operator import Operator
-from .ops.problem import Problem, Tensor
+from .ops.problem import KEYS_PLACE, Problem, Tensor
 from .ops.scaling import SCALINGS
 
 PLATFORMS = ("tensorcore", "dlboost")
+ALL_LAYOUTS = (*LAYOUTS, *ATTENTION_LAYOUTS)
 MAX_ELEMENTS = LARGEST_INDEX
 LEAST_EPSILON = 1e-37  # kernels flush anything much smaller to zero
 
@@ -69,18 +70,26 @@ def check_problem(problem: Problem) -> None:
     if problem.in_dtype not in operator.in_dtypes:
         choices = ", ".join(dtype.name for dtype in operator.in_dtypes)
         raise InputError(f"{problem.op} takes in_dtype {choices}, not {problem.in_dtype.name}")
-    if problem.layout not in LAYOUTS:
-        raise unknown("layout", problem.layout, LAYOUTS)
+    if problem.layout not in ALL_LAYOUTS:
+        raise unknown("layout", problem.layout, ALL_LAYOUTS)
+    if (
+        problem.layout in ATTENTION_LAYOUTS
+    ) != operator.takes_attention_keys and problem.layout != Problem.layout:
+        choices = " or ".join(ATTENTION_LAYOUTS)
+        raise InputError(
+            f"attention alone takes layout {choices}, so {problem.op} cannot have {problem.layout}"
+        )
     if problem.layout not in operator.layouts:
         raise InputError(f"{problem.op} has one layout of its own, so layout {problem.layout} does not apply")
     _check_epilogue(problem)
     _check_rows(problem, operator)
+    _check_attention(problem, operator)
     _check_weights(problem, operator)
     _check_scales_and_activation(problem, operator)
     _check_norm(problem, operator)
     _check_accumulate(problem, operator)
     for tensor in operator.tensors(problem):
-        if (elements := math.prod(tensor.shape)) > MAX_ELEMENTS:
+        if (elements := tensor.bytes // tensor.dtype.size) > MAX_ELEMENTS:
             raise InputError(
                 f"{tensor.name} {list(tensor.shape)} is too large: it has {elements:,} elements, and "
                 f"kernels use 32-bit indices, so a tensor may have up to {MAX_ELEMENTS:,} (2^31 - 1)"
@@ -163,7 +172,7 @@ def _check_rows(problem: Problem, operator: Operator) -> None:
     if not operator.row_argument:
         raise InputError(
             f"{problem.op} takes no range of sizes; on a GPU, gemm, dual_gemm and grouped_gemm do, "
-            "and softmax and the norms"
+            "and attention, softmax and the norms"
         )
     if not 1 <= (least := problem.least_rows) <= (most := problem.args[problem.rows_place]):
         raise InputError(
@@ -173,6 +182,13 @@ def _check_rows(problem: Problem, operator: Operator) -> None:
         raise InputError(
             f"a range of M needs A stored as [M, K], and layout {problem.layout} has it as [K, M]"
         )
+
+
+def _check_attention(problem: Problem, operator: Operator) -> None:
+    if problem.attention_keys and not operator.takes_attention_keys:
+        raise InputError(f"{problem.attention_keys[0]} is for attention, and {problem.op} does not take it")
+    if (least := problem.least_keys) and not 1 <= least <= (most := problem.args[KEYS_PLACE]):
+        raise InputError(f"keys must be a range [least, most] from 1 up, not [{least}, {most}]")
 
 
 def _check_weights(problem: Problem, operator: Operator) -> None:

@@ -5,9 +5,9 @@ computed independently, and then the answer repeats too: NumPy works out one per
 is still compared with it.
 """
 
-import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +23,7 @@ FLOPS_PER_ELEMENT = 1000  # that take as long as one element takes to draw or to
 # Primes, so that a kernel that is off by a few tiles cannot land on equal data.
 PERIODS = (1021, 509, 251, 127, 61, 31, 13, 7, 3)
 SHORTEST_TILED_PERIOD = 61  # no tile's extent is a multiple of it
+RAGGED_STEPS = ((36, 332), (200, 130), (128, 64))  # of queries and keys, above the least
 LEAST_SAVING = 0.1  # of the cost, for which a period is halved
 
 
@@ -47,13 +48,49 @@ def make_test_data(task: Task, seed: int = 0) -> TestData:
     return TestData(inputs, expected, absolute, 1.01 * problem.out_dtype.rounding + 2**-20)
 
 
+def other_lengths(task: Task) -> list[tuple[int, int]]:
+    """The run-time rows and keys, below the most, at which every kernel is checked.
+
+    Beside the least, attention has ragged ones, with more keys than queries and with fewer. They stay near
+    the least, because each needs a reference of its own.
+    """
+    rows, keys = task.problem.rows or [0], task.problem.keys or [0]
+    steps = [(0, 0), *(RAGGED_STEPS if task.operator.key_argument else ())]
+    found = ((_above_least(rows, down), _above_least(keys, across)) for down, across in steps)
+    return [x for x in dict.fromkeys(found) if x != task.problem.most]
+
+
+def _above_least(lengths: Sequence[int], step: int) -> int:
+    return lengths[step % max(len(lengths) - 1, 1)]
+
+
+def lengths_text(task: Task, rows: int, keys: int) -> str:
+    names = ("queries" if task.operator.key_argument else "M", "keys")
+    return " and ".join(f"{name} = {x}" for name, x in zip(names, (rows, keys), strict=True) if x)
+
+
+def data_at(task: Task, data: TestData, rows: int, keys: int) -> TestData:
+    """The corner of `data` that a call with these run-time lengths has, with its own answer."""
+    if (rows, keys) == task.problem.most:
+        return data
+    call = Task(task.problem.at(rows, keys), task.hardware)
+    inputs = {x.name: data.inputs[x.name][tuple(map(slice, x.shape))] for x in call.tensors[:-1]}
+    if not task.operator.key_argument:  # rows are computed independently
+        return TestData(inputs, data.expected[:rows], data.absolute, data.relative)
+    expected, absolute = task.operator.answer(call.problem, inputs)
+    return TestData(inputs, expected, absolute, data.relative)
+
+
 @functools.lru_cache(maxsize=1024)
 def one_period(task: Task) -> Task:
     """The task whose test data, repeated along each axis, is test data for `task`. It may be `task`."""
     period, arguments = task, task.operator.independent_arguments(task.problem)
     while _cost(period) > QUICK_COST:
-        options = [_halved(period, name) for name in arguments]
-        cheapest = min((x for x in options if _tells_tiles_apart(x, task)), key=_cost, default=period)
+        options = {name: _halved(period, name) for name in arguments}
+        fit = (
+            x for name, x in options.items() if name in task.operator.untiled or _tells_tiles_apart(x, task)
+        )
+        cheapest = min(fit, key=_cost, default=period)
         if _cost(cheapest) > (1 - LEAST_SAVING) * _cost(period):
             break
         period = cheapest
@@ -66,10 +103,10 @@ def _cost(task: Task) -> float:
 
 def _halved(task: Task, argument: str) -> Task:
     """With `argument` cut to the next period that is about half of it or less, if there is one."""
-    args, place = list(task.problem.args), task.operator.arguments.index(argument)
+    size = task.problem.args[task.operator.arguments.index(argument)]
     periods = (x * task.operator.period_granule(task.problem, argument) for x in PERIODS)
-    args[place] = next((x for x in periods if x <= 0.6 * args[place]), args[place])
-    return Task(dataclasses.replace(task.problem, args=tuple(args), least_rows=0), task.hardware)
+    size = next((x for x in periods if x <= 0.6 * size), size)
+    return Task(task.operator.resized(task.problem.at(*task.problem.most), argument, size), task.hardware)
 
 
 def _tells_tiles_apart(period: Task, task: Task) -> bool:

@@ -9,15 +9,15 @@ from typing import Any
 from heron_tune.schedules.dtypes import FLOAT8, FLOAT16, FLOAT32, INT8, OUTPUTS, DType, dtype_named
 from heron_tune.schedules.errors import InputError
 from heron_tune.schedules.ops import OPERATORS, operator_of
+from heron_tune.schedules.ops.attention.operator import MASKS
 from heron_tune.schedules.ops.custom import CUSTOM
 from heron_tune.schedules.ops.dlboost import ChannelsLast
 from heron_tune.schedules.ops.epilogue import ACTIVATIONS, EPILOGUES
-from heron_tune.schedules.ops.gemm import LAYOUTS
 from heron_tune.schedules.ops.operator import Operator
 from heron_tune.schedules.ops.problem import Arguments, Problem
 from heron_tune.schedules.ops.quantization import WEIGHT_BITS
 from heron_tune.schedules.ops.scaling import SCALINGS
-from heron_tune.schedules.task import check_problem, each_axis
+from heron_tune.schedules.task import ALL_LAYOUTS, check_problem, each_axis
 from heron_tune.support.text import parse_number
 
 from . import values
@@ -64,12 +64,35 @@ def _epilogue(value: Any) -> tuple[str, ...]:
     return tuple(values.one_of("epilogue", EPILOGUES)(step) for step in steps if str(step).lower() != "none")
 
 
+def _mask(value: Any) -> str:
+    name: str = values.one_of("mask", [*MASKS, "none"])(value)
+    return "" if name == "none" else name
+
+
+def _mask_shape(value: Any) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple):
+        raise InputError(f'must be a list such as ["batch", 1, "queries", "keys"], not {value!r:.40}')
+    return tuple(str(x).strip().lower() for x in value)
+
+
+def _scale(value: Any) -> float:
+    if (number := parse_number(value)) is None:
+        raise InputError(f"must be a number, not {value!r:.40}")
+    return float(number)
+
+
+def _strides(value: Any) -> tuple[tuple[int, ...], ...]:
+    if not isinstance(value, list | tuple) or not all(isinstance(x, list | tuple) for x in value):
+        raise InputError(f"must be a list for each of Q, K, V and the output, not {value!r:.40}")
+    return tuple(tuple(map(values.index, x)) for x in value)
+
+
 # A config sets these for all its cases, and a case can set them for itself.
 _READERS: dict[str, Any] = {
     "in_dtype": _dtype,
     "out_dtype": _dtype,
     "accumulate": _accumulate,
-    "layout": values.one_of("layout", LAYOUTS),
+    "layout": values.one_of("layout", ALL_LAYOUTS),
     "epilogue": _epilogue,
     "dependent_launch": values.flag,
     "freeze": values.flag,
@@ -81,6 +104,11 @@ _READERS: dict[str, Any] = {
     "activation": values.one_of("activation", ACTIVATIONS),
     "epsilon": values.positive,
     "residual": values.flag,
+    "causal": values.flag,
+    "mask": _mask,
+    "mask_shape": _mask_shape,
+    "scale": _scale,
+    "strides": _strides,
 }
 KEYS = tuple(_READERS)
 
@@ -119,7 +147,9 @@ def _case(name: str, entry: Any, defaults: Mapping[str, Any]) -> Case:
     if missing := [key for key in ("op", "args") if key not in entry]:
         raise InputError(f"{missing[0]} is missing")
     with values.located("op"):
-        op = values.one_of("operator", [CUSTOM] if "definition" in entry else OPERATORS)(entry["op"])
+        op = values.one_of("operator", [CUSTOM, "attention"] if "definition" in entry else OPERATORS)(
+            entry["op"]
+        )
     with values.located("count"):
         count = values.whole(entry["count"]) if "count" in entry else None
 
@@ -129,12 +159,13 @@ def _case(name: str, entry: Any, defaults: Mapping[str, Any]) -> Case:
         options["out_dtype"] = OUTPUTS.get(options["in_dtype"], [options["in_dtype"]])[0]
     if own.get("weight_dtype") == "":
         options |= {"group_size": 0, "zero_points": False} | own
-    if op == CUSTOM:
+    if "definition" in entry:
         with values.located("definition"):
             options["definition"] = values.text(entry["definition"])
     operator = operator_of(Problem(op, (), **options))
     given, weight_format = _without_weight_format(operator, entry["args"])
-    given, options["least_rows"] = _without_range(operator, given)
+    given, options["least_rows"] = _without_range(operator, operator.row_argument, given)
+    given, options["least_keys"] = _without_range(operator, operator.key_argument, given)
     problem = Problem(op, _arguments(op, operator, given), weight_format=weight_format, **options)
     check_problem(problem)
     return Case(name, problem, count)
@@ -150,14 +181,14 @@ def _without_weight_format(operator: Operator, given: Any) -> tuple[Any, str]:
     return (given[:-1], word.strip()) if len(given) > len(operator.arguments) else (given, "")
 
 
-def _without_range(operator: Operator, given: Any) -> tuple[Any, int]:
-    """[least, most] in place of M says that it is given at run time. Returns the least, or 0."""
-    if not operator.row_argument or not isinstance(given, list | tuple):
+def _without_range(operator: Operator, argument: str, given: Any) -> tuple[Any, int]:
+    """[least, most] in place of an argument says that it is given at run time. Returns the least, or 0."""
+    if not argument or not isinstance(given, list | tuple):
         return given, 0
-    place = operator.arguments.index(operator.row_argument)
+    place = operator.arguments.index(argument)
     if place >= len(given) or not isinstance(bounds := given[place], list | tuple):
         return given, 0
-    with values.located(operator.row_argument):
+    with values.located(argument):
         if len(bounds) != 2:
             raise InputError(f"a range is [least, most], not {bounds!s:.40}")
         return [*given[:place], bounds[1], *given[place + 1 :]], values.whole(bounds[0])

@@ -26,6 +26,7 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "and": np.logical_and,
     "or": np.logical_or,
     "not": np.logical_not,
+    "if": np.where,
     "erf": special.erf,
     "sigmoid": special.expit,
     "rsqrt": lambda x: 1 / np.sqrt(x),
@@ -33,23 +34,27 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
 
 
 def apply_in_place(epilogue: Node, sums: Sequence[Array], inputs: Mapping[str, Array]) -> None:
-    """The first of `sums` is overwritten. The epilogue has no casts or conditions, as no named one does."""
+    """The first of `sums` is overwritten. The epilogue rounds nothing, as no named one does."""
     values = sums[0]
     with np.errstate(all="ignore"):  # exp overflows to the right limit
         for block in blocks(values.shape, [set(range(values.ndim))], OUTPUT_BLOCK):
-            values[block] = _in_block(epilogue, block, sums, inputs)
+            values[block] = evaluated(epilogue, np.ogrid[block], [x[block] for x in sums], inputs)
 
 
-def _in_block(root: Node, block: Block, sums: Sequence[Array], inputs: Mapping[str, Array]) -> Array:
-    known: dict[Node, Array] = {
-        Node("axis", (), axis): index for axis, index in enumerate(np.ix_(*(np.r_[x] for x in block)))
-    }
+def evaluated(
+    root: Node, index: Sequence[Array], sums: Sequence[Array], inputs: Mapping[str, Array]
+) -> Array:
+    """The values on the open grid `index`, where the sums are `sums`."""
+    known = {Node("axis", (), axis): x for axis, x in enumerate(index)}
 
     def value(node: Node) -> Array:
         if node.is_constant:
             return np.asarray(node.detail)
         if node.op == "sum":
-            return np.asarray(sums[node.detail][block])
+            return np.asarray(sums[node.detail])
+        if node.op == "cast":
+            cast = value(node.args[0]).astype(node.detail.numpy)
+            return cast.astype(np.int64 if node.detail.is_integer else np.float64)
         if node not in known:
             args = list(map(value, node.args))
             known[node] = (
@@ -63,7 +68,7 @@ def _in_block(root: Node, block: Block, sums: Sequence[Array], inputs: Mapping[s
 def gather(tensor: Array, index: Sequence[Array]) -> Array:
     """An index outside the tensor is clamped: it can only be under a condition that drops the element."""
     inside = tuple(np.clip(x, 0, size - 1) for x, size in zip(index, tensor.shape, strict=True))
-    elements: Array = tensor[inside].astype(np.int64 if tensor.dtype.kind == "i" else np.float64)
+    elements: Array = tensor[inside].astype(np.int64 if tensor.dtype.kind in "iu" else np.float64)
     return elements
 
 

@@ -101,4 +101,4 @@ def narrowed(value: IRExpr) -> IRExpr:
 
 
 def _wide_type(storage: str) -> str:
-    return "int32" if storage.startswith("int") else "float32"
+    return "int32" if "int" in storage else "float32"

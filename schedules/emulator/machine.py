@@ -11,10 +11,9 @@ from ..dtypes import Array, accumulator_type
 from ..hardware import WARP
 from ..kernel import COUNTERS, Launch, TensorMap
 from ..lowering.program import Program
-from ..ops.problem import Arrays
-from ..task import Task
+from ..ops.problem import Arrays, Tensor, lengths_of
 from .interpreter import statement
-from .memory import Fault, Memory, Pointer
+from .memory import POISON, Fault, Memory, Pointer
 from .state import LANES, Block, Helpers, Wait, Warp
 from .tma import MappedTensor
 
@@ -22,16 +21,16 @@ Arguments: TypeAlias = dict[Var, Pointer | MappedTensor | int]
 
 
 def run_program(program: Program, inputs: Arrays, helpers: Helpers) -> Array:
-    """Returns the output, which starts out poisoned. A run-time M is that of the inputs."""
-    task, launches = program.task, program.all_launches
-    if task.problem.rows:
-        rows = len(inputs[task.tensors[0].name])
-        task, launches = Task(task.problem.at_rows(rows), task.hardware), tuple(x.at(rows) for x in launches)
-    output = task.tensors[-1]
-    memories = {name: Memory.holding(name, values) for name, values in inputs.items()}
+    """Returns the output, which starts out poisoned. Run-time lengths are those of the inputs."""
+    tensors = program.task.tensors
+    lengths = lengths_of(tensors, (inputs[x.name].shape for x in tensors[:-1]))
+    *given, output = (x.at(*lengths) for x in tensors)
+    launches = [x.at(*lengths) for x in program.all_launches]
+    memories = {x.name: Memory(x.name, x.bytes) for x in (*given, output)}
+    for x in given:
+        x.view(memories[x.name].bytes)[...] = inputs[x.name]
     for name, size in program.workspaces:
         memories[name] = Memory(name, size, fill=0) if name in COUNTERS else Memory(name, size)
-    memories[output.name] = Memory(output.name, output.bytes)
     if prepare := program.prepare:
         memories[prepare.packed] = Memory(prepare.packed, prepare.bytes)
     with np.errstate(all="ignore"):  # poison is NaN
@@ -40,7 +39,15 @@ def run_program(program: Program, inputs: Arrays, helpers: Helpers) -> Array:
             body = statement(function.body)
             warps = _warps(program, launch, _arguments(function, launch, memories), helpers)
             _interleave({warp: body(warp) for warp in warps})
-    return memories[output.name].array(output.dtype.numpy, output.shape)
+    return _result(output, memories[output.name])
+
+
+def _result(output: Tensor, memory: Memory) -> Array:
+    elements, unwritten = output.view(memory.bytes), output.view(Memory("", output.bytes).bytes)
+    result, elements[...] = elements.copy(), unwritten
+    if stray := np.count_nonzero(memory.bytes != POISON):
+        raise Fault(f"{stray} bytes between the output's elements changed")
+    return result
 
 
 def _arguments(function: PrimFunc, launch: Launch, memories: Mapping[str, Memory]) -> Arguments:

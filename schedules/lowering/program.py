@@ -13,7 +13,7 @@ from tvm import tirx
 
 from .. import ir
 from ..aliases import Buffer, IRModule, PrimFunc, Stmt
-from ..kernel import ROWS, Kernel, Launch, Prepare, TensorMap
+from ..kernel import KEYS, ROWS, Kernel, Launch, Prepare, TensorMap
 from ..task import Task
 from .hiding import despite_overflow
 
@@ -117,7 +117,7 @@ def assemble(
     calls = ir.find(module["main"].body, tvm.ir.Call)
     names = [call.args[0].value for call in calls if ir.is_call(call, "tirx.call_ffi_kernel")]
     launches = tuple(_launch(name, module[name], tensor_maps or {}, cluster, dependent) for name in names)
-    known = {tensor.name for tensor in task.tensors} | {*(tensor_maps or {}), ROWS}
+    known = {tensor.name for tensor in task.tensors} | {*(tensor_maps or {}), ROWS, KEYS}
     workspaces = tuple((p.name, _bytes(p)) for p in function.params if p.name not in known)
     kernels = tvm.IRModule({name: module[name] for name in names})
     return Program(task, kernels, launches, workspaces, helpers)

@@ -3,6 +3,7 @@
 TVMScript's parser takes 0.3 to 0.5 s for a Hopper kernel. Building the nodes takes a tenth of that.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from tvm import tirx
 from .. import ir
 from ..aliases import Buffer, Index, IRExpr, Var
 from ..hardware import WARP
-from ..kernel import ROWS, RowTiles, TensorMap
+from ..kernel import KEYS, ROWS, RowTiles, Size, TensorMap
 from ..shared_memory import SharedBuffer, SharedMemoryPlanner
 from ..space import Binding, Term
 from ..task import Task
@@ -48,6 +49,7 @@ class KernelWriter(StatementWriter):
         self._maps: dict[str, tuple[Var, TensorMap]] = {}
         self.tensors = {x.name: global_buffer(x.name, x.shape, x.dtype.storage) for x in task.tensors}
         self.rows = tirx.Var(ROWS, "int32")  # a parameter, if M is given at run time
+        self.keys = tirx.Var(KEYS, "int32")  # likewise
         self.block = tirx.Var("block", "int32")
         self.thread = tirx.Var("thread", "int32")
         self.warp = self.let("warp", self._warp_index())
@@ -55,6 +57,11 @@ class KernelWriter(StatementWriter):
 
     def _warp_index(self) -> IRExpr:
         return self.thread // WARP
+
+    def size(self, size: int | Size) -> Index:
+        if isinstance(size, int):
+            return size
+        return math.prod((self.rows if x == ROWS else self.keys for x in size.extents), start=size.factor)
 
     def shared(self, buffer: SharedBuffer, *offsets: Index) -> IRExpr:
         """The address of a declared buffer, plus `offsets` in bytes."""
@@ -93,6 +100,8 @@ class KernelWriter(StatementWriter):
         parameters = [*self.tensors.values(), *(parameter for parameter, _ in self._maps.values())]
         if self.task.problem.rows:
             parameters.append(self.rows)
+        if self.task.problem.keys:
+            parameters.append(self.keys)
         function = tirx.PrimFunc(parameters, body).with_attr({"s_tir": True, "tirx.noalias": True})
         maps = {name: spec for name, (_, spec) in self._maps.items()}
         program = assemble(self.task, function, helpers, maps, cluster, dependent, name)

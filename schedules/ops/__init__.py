@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 
 from ..errors import InputError, unknown
+from .attention import attention_operator
 from .custom import CUSTOM, custom_operator
 from .dlboost import dlboost_operator
 from .operator import Operator
@@ -21,6 +22,8 @@ def operator_of(problem: Problem) -> Operator:
         return dlboost_operator(problem.op)
     if problem.op == CUSTOM:
         return custom_operator(problem.definition)
+    if problem.op == "attention":
+        return attention_operator(problem.definition)
     if problem.op not in OPERATORS:
         raise unknown("operator", problem.op, OPERATORS)
     if problem.definition:

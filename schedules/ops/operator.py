@@ -12,6 +12,7 @@ import numpy as np
 from ..aliases import Index, IRExpr, TeTensor
 from ..dtypes import FLOAT8, OUTPUTS, DType, accumulator_type
 from ..elementwise.nodes import Node, total
+from ..kernel import ROWS
 from . import fp16_sums
 from .epilogue import expand
 from .problem import Arrays, Problem, Shape, Tensor, Values
@@ -38,6 +39,9 @@ class Operator(ABC):
     layouts: tuple[str, ...] = ("NT",)
     channel_axis = -1  # of the output; a bias runs along it
     row_argument = ""  # the one that may be given at run time
+    key_argument = ""  # a second one, of which every kernel takes the whole range
+    takes_attention_keys = False
+    untiled: tuple[str, ...] = ()  # independent arguments that no tile spans, so that any period will do
     takes_quantized_weights = False
     scalings: tuple[str, ...] = ("tensor",)  # of fp8 operands
     activations: tuple[str, ...] = ()  # that `activation` may name
@@ -77,6 +81,11 @@ class Operator(ABC):
     def simpler(self, problem: Problem, share: Fraction) -> Iterator[Problem]:
         """For a check on the CPU: the problem with a `share` of something that is not scalable by itself."""
         yield from ()
+
+    def resized(self, problem: Problem, argument: str, size: int) -> Problem:
+        """The problem with one scalable or independent argument changed, and whatever must follow it."""
+        args = (size if name == argument else x for name, x in zip(self.arguments, problem.args, strict=True))
+        return dataclasses.replace(problem, args=tuple(args))
 
     def skips_masked_terms(self, problem: Problem) -> bool:
         """Whether a factor's zero padding stands for terms that do not exist, rather than for zeros.
@@ -129,7 +138,9 @@ class Operator(ABC):
         if rows := problem.rows:
             most, more = (self.tensors(problem.at_rows(x)) for x in (rows[-1], rows.stop))
             return [
-                dataclasses.replace(x, follows_rows=x.shape != y.shape)
+                dataclasses.replace(x, follows_rows=True, extents=(ROWS, *[""] * (len(x.shape) - 1)))
+                if x.shape != y.shape
+                else x
                 for x, y in zip(most, more, strict=True)
             ]
         return [

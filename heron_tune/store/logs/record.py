@@ -12,7 +12,7 @@ from typing import Any, Self
 from heron_tune.schedules.dtypes import FLOAT32, DType
 from heron_tune.schedules.errors import InputError
 from heron_tune.schedules.hardware import Cpu, Hardware
-from heron_tune.schedules.ops.problem import ROW_OPERATORS, Problem
+from heron_tune.schedules.ops.problem import ATTENTION_KEYS, ROW_OPERATORS, Problem
 from heron_tune.schedules.task import Task
 from heron_tune.trial import Candidate, Failure, Outcome, Source
 
@@ -24,6 +24,7 @@ ACCUMULATE_FORMAT = 5  # its kernel sums in fp16
 LANGUAGE_MODEL_FORMAT = NEWEST_FORMAT = 6  # a range of M, quantised weights, finer scales or a new product
 _SINCE_FORMAT_6 = ("least_rows", "weight_dtype", "group_size", "zero_points", "scales", "activation")
 _SINCE_FORMAT_6 += ("epsilon", "residual")
+_SINCE_FORMAT_6 += ATTENTION_KEYS
 _UNSET = (
     ("platform", "tensorcore"),
     ("weight_format", ""),
@@ -129,7 +130,7 @@ class Record:
 def _format_of(task: Task) -> int:
     """The oldest that can hold it."""
     if (
-        task.problem.op in ("dual_gemm", "grouped_gemm", *ROW_OPERATORS)
+        task.problem.op in ("dual_gemm", "grouped_gemm", "attention", *ROW_OPERATORS)
         or problem_fields(task.problem).keys() & _SINCE_FORMAT_6
     ):
         return LANGUAGE_MODEL_FORMAT

@@ -14,10 +14,14 @@ _NEVER_NEGATIVE = ("abs", "exp", "rsqrt", "sigmoid", "sqrt")
 def spreads(definition: Definition) -> dict[str, float]:
     """The standard deviation of each input's test data."""
     found = dict.fromkeys(definition.inputs, 1.0) | _balanced(definition)
+    return found | dict.fromkeys(positive_inputs(definition), POSITIVE)
+
+
+def positive_inputs(definition: Definition) -> Iterator[str]:
+    """Those that reach a divisor, a logarithm or a root."""
     for node in definition.walk():
         if node.op in ("div", "log", "rsqrt", "sqrt"):
-            found |= dict.fromkeys(_deciding_sign(definition, node.args[-1]), POSITIVE)
-    return found
+            yield from _deciding_sign(definition, node.args[-1])
 
 
 def _balanced(definition: Definition) -> dict[str, float]:

@@ -1,0 +1,83 @@
+"""Attention in float64, a block of queries at a time, over only the keys that the band lets them see."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from ...dtypes import Array
+from ...elementwise.nodes import Node, total
+from ...elementwise.to_numpy import evaluated
+from ..problem import Arrays, Values
+from .variant import Band, Variant
+
+BLOCK_QUERIES = 128
+MOST_THREADS = 8
+# A score beyond this is a finite stand-in for a mask, which swallows the dot product that it is added to.
+LARGEST_SCORE = 2.0**15
+
+
+def attend(variant: Variant, q: Array, k: Array, v: Array, others: Arrays) -> tuple[Values, float]:
+    """The output, and the size of the largest score that matters to it. All are [B, H, S, D]."""
+    batches, heads, queries, _ = q.shape
+    output, group, scale = np.zeros(q.shape), heads // k.shape[1], _scale_of(variant.score)
+
+    def one_head(place: tuple[int, ...]) -> float:
+        batch, head = place
+        keys, values = (x[batch, head // group].astype(np.float64) for x in (k, v))
+        largest = 0.0
+        for first in range(0, queries, BLOCK_QUERIES):
+            rows = slice(first, min(first + BLOCK_QUERIES, queries))
+            columns = _seen(variant.band, rows, len(keys))
+            if columns.start >= columns.stop:
+                continue
+            scores = (q[batch, head, rows].astype(np.float64) * (scale or 1)) @ keys[columns].T
+            index = np.ogrid[rows, columns]
+            if scale is None:
+                with np.errstate(all="ignore"):  # a branch that is not chosen may hold anything
+                    exact = evaluated(
+                        variant.score, [np.array(batch), np.array(head), *index], [scores], others
+                    )
+                    scores[:] = exact.astype(np.float32)
+            _mask_outside(variant.band, scores, rows, columns)
+            top = scores.max(axis=1, keepdims=True)
+            is_empty = top == -np.inf
+            with np.errstate(invalid="ignore"):
+                scores -= np.where(is_empty, 0, top)
+                weights = np.exp(scores, out=scores)
+                sums = np.where(is_empty, 1, weights.sum(axis=1, keepdims=True))
+                output[batch, head, rows] = weights @ values[columns] / sums
+            largest = np.abs(top).max(where=np.abs(top) < LARGEST_SCORE, initial=largest)
+        return float(largest)
+
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_THREADS)) as threads:
+        return output, max(threads.map(one_head, np.ndindex(batches, heads)))
+
+
+def scores_in(band: Band, queries: int, keys: int) -> int:
+    """How many of one head's scores the band keeps."""
+    (low, high), query = band, np.arange(queries)
+    starts = 0 * query if low is None else np.clip(query + low, 0, keys)
+    stops = keys if high is None else np.clip(query + high + 1, 0, keys)
+    return int(np.maximum(stops - starts, 0).sum())
+
+
+def _scale_of(score: Node) -> float | None:
+    is_plain = score.op == "mul" and score.args[0] == total() and score.args[1].is_constant
+    return float(score.args[1].detail) or None if is_plain else None
+
+
+def _seen(band: Band, rows: slice, keys: int) -> slice:
+    low, high = band
+    return slice(
+        0 if low is None else max(rows.start + low, 0), keys if high is None else min(rows.stop + high, keys)
+    )
+
+
+def _mask_outside(band: Band, scores: Values, rows: slice, columns: slice) -> None:
+    """The band's edges cross only the first and the last few columns of a block."""
+    (low, high), (query, key), width = band, np.ogrid[rows, columns], len(scores)
+    if low is not None:
+        scores[:, :width][key[:, :width] - query < low] = -np.inf
+    if high is not None:
+        scores[:, -width:][key[:, -width:] - query > high] = -np.inf
