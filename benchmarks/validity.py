@@ -127,6 +127,14 @@ LANGUAGE = {
         Problem("dual_gemm", (127, 251, 509), epilogue=FUSED, least_rows=1, freeze=True),
         Problem("dual_gemm", (40, 1024, 1000), *BF16, weight_dtype="int4", group_size=128, least_rows=1),
     ],
+    "norm": [
+        Problem("gemm", (16, 4096, 4096), *BF16, least_rows=1, dependent_launch=True, norm="rms"),
+        Problem("gemm", (1, 1001, 777), out_dtype=FLOAT32, norm="rms", epsilon=1e-6),
+        Problem("gemm", (2100, 1040, 2200), layout="NN", epilogue=FUSED, norm="rms"),
+        Problem("dual_gemm", (64, 2048, 20000), *BF16, dependent_launch=True, norm="rms"),
+        Problem("dual_gemm", (300, 520, 1000), least_rows=1, norm="rms"),
+        Problem("gemm", (24, 1024, 520), weight_dtype="int4", group_size=128, norm="rms"),
+    ],
     "grouped": [
         Problem("grouped_gemm", (8, 32, 1024, 1000), *BF16, dependent_launch=True),
         Problem("grouped_gemm", (128, 4000, 264, 520), epilogue=("silu",)),

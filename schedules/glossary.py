@@ -11,6 +11,7 @@ from .plan import Plan
 OUTPUT, PARTIAL = "{output}", "{output}.partial"
 ACCUMULATOR, STAGING = "{accumulator}", "{accumulator}.shared"
 SHARED_TILE, FRAGMENTS = "{operand}.shared", "{operand}.shared.*"
+SQUARES = "*.shared.squares"
 
 
 @dataclass(frozen=True)

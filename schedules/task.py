@@ -7,7 +7,7 @@ from .dtypes import BFLOAT16, DTYPES, FLOAT8, FLOAT16, FLOAT32, INT8, DType
 from .elementwise.cost import instruction_count
 from .errors import InputError, unknown
 from .hardware import LARGEST_INDEX, Hardware
-from .ops import operator_of
+from .ops import folded_norm, operator_of
 from .ops.attention.operator import LAYOUTS as ATTENTION_LAYOUTS
 from .ops.epilogue import EPILOGUES
 from .ops.gemm import LAYOUTS
@@ -220,9 +220,11 @@ def _check_scales_and_activation(problem: Problem, operator: Operator) -> None:
 
 
 def _check_norm(problem: Problem, operator: Operator) -> None:
+    if problem.norm:
+        folded_norm.check(problem, operator)
     if problem.residual and not operator.is_norm:
         raise InputError(f"residual is for rms_norm and layer_norm; give {problem.op} the epilogue residual")
-    if problem.epsilon != Problem.epsilon and not operator.is_norm:
+    if problem.epsilon != Problem.epsilon and not (operator.is_norm or problem.norm):
         raise InputError(f"epsilon is for a norm, and {problem.op} has none")
     if not LEAST_EPSILON <= problem.epsilon <= 1:
         raise InputError(f"epsilon must be from {LEAST_EPSILON:g} to 1, not {problem.epsilon:g}")

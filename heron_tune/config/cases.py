@@ -13,6 +13,7 @@ from heron_tune.schedules.ops.attention.operator import MASKS
 from heron_tune.schedules.ops.custom import CUSTOM
 from heron_tune.schedules.ops.dlboost import ChannelsLast
 from heron_tune.schedules.ops.epilogue import ACTIVATIONS, EPILOGUES
+from heron_tune.schedules.ops.folded_norm import NORMS
 from heron_tune.schedules.ops.operator import Operator
 from heron_tune.schedules.ops.problem import Arguments, Problem
 from heron_tune.schedules.ops.quantization import WEIGHT_BITS
@@ -50,6 +51,11 @@ def _weight_dtype(value: Any) -> str:
     with contextlib.suppress(InputError):
         value = {FLOAT8: "fp8", INT8: "int8"}.get(_dtype(value), value)
     name: str = values.one_of("weight_dtype", [*WEIGHT_BITS, "none"])(value)
+    return "" if name == "none" else name
+
+
+def _norm(value: Any) -> str:
+    name: str = values.one_of("norm", [*NORMS, "none"])(value)
     return "" if name == "none" else name
 
 
@@ -104,6 +110,7 @@ _READERS: dict[str, Any] = {
     "activation": values.one_of("activation", ACTIVATIONS),
     "epsilon": values.positive,
     "residual": values.flag,
+    "norm": _norm,
     "causal": values.flag,
     "mask": _mask,
     "mask_shape": _mask_shape,
@@ -159,6 +166,8 @@ def _case(name: str, entry: Any, defaults: Mapping[str, Any]) -> Case:
         options["out_dtype"] = OUTPUTS.get(options["in_dtype"], [options["in_dtype"]])[0]
     if own.get("weight_dtype") == "":
         options |= {"group_size": 0, "zero_points": False} | own
+    if own.get("norm") == "" and "norm" in defaults:
+        options |= {"epsilon": Problem.epsilon} | own
     if "definition" in entry:
         with values.located("definition"):
             options["definition"] = values.text(entry["definition"])

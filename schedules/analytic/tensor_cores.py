@@ -12,6 +12,7 @@ import numpy as np
 from ..dag import Contraction
 from ..geometry import Column, Geometry, Load
 from ..hardware import LINE, SCHEDULERS, SECTOR, WARP
+from ..lowering.layout import CHUNK
 from ..plan import Plan
 from .gpu import GpuModel
 from .packing import packing_clocks
@@ -20,6 +21,8 @@ from .phases import LoadPhase
 SHARED_BYTES_PER_CLOCK = 128
 PROMOTION_INSTRUCTIONS = 2.5  # for an entry: a conversion, an addition, and clearing half a register
 CONVERSION_INSTRUCTIONS = 2.5  # for a quantised weight, with its share of the loads
+SQUARING_INSTRUCTIONS = 18  # for a chunk of a folded norm: a load, 8 conversions and 9 additions
+NORM_CLOCKS = 200  # for its shuffles, its barrier and its root, one after another
 CLUSTERED_SMS = 0.91  # a cluster lies within one GPC, so those of over two blocks leave SMs idle
 
 
@@ -214,15 +217,17 @@ class TensorCoreModel(GpuModel):
         # A warp does one thing at a time; only other warps, or prefetch, hide its loads.
         exposed = c.exposed * (reads / SHARED_BYTES_PER_CLOCK / (1 + c.prefetch * g.prefetch) + issue)
         math = math + exposed / np.maximum(warps, 1)
-        shared = self.shared_traffic(reads, writes) / SHARED_BYTES_PER_CLOCK
+        squared = g.squared_chunks * g.math_warps * WARP
+        shared = self.shared_traffic(reads + squared * CHUNK, writes) / SHARED_BYTES_PER_CLOCK
         filled = np.minimum(g.blocks / self.together / hardware.sms, 1)
         fetch = self.blend(writes / c.sm_bytes, fetched * filled / c.l2_bytes, power=c.memory_blend)
         units = {"tensor cores": math, "shared memory": shared, "L2": fetch, "copy instructions": issue}
-        if self.product.quantization:
-            # Each warp along i converts the weights for itself, and one warp alone cannot fill a scheduler.
+        rate = SCHEDULERS * WARP * np.minimum(warps / 2, 1)  # one warp alone cannot fill a scheduler
+        if self.product.quantization:  # each warp along i converts the weights for itself
             converted = g.tile[1] * g.tile[2] * self.product.terms * covered[0] / g.warp_tile[0]
-            rate = SCHEDULERS * WARP * np.minimum(warps / 2, 1)
             units["conversion"] = converted * CONVERSION_INSTRUCTIONS / rate
+        if problem.norm:
+            units["sums of squares"] = squared * SQUARING_INSTRUCTIONS / rate
         return units, np.where(g.stages > 1, (c.refill + self.latency) / self.in_flight, 0) + stalls
 
     def promotion_clocks(self) -> float:
@@ -255,7 +260,8 @@ class TensorCoreModel(GpuModel):
         work = work + self.plan.task.epilogue_instructions
         work = work + c.per_rolled_store / (g.unroll * g.store.vector)
         written = outputs * problem.out_dtype.size * np.maximum(SECTOR / g.store.row_bytes, 1) / c.store_bytes
-        return self.blend(outputs * work / (np.minimum(g.math_warps, SCHEDULERS) * WARP), written)
+        clocks = self.blend(outputs * work / (np.minimum(g.math_warps, SCHEDULERS) * WARP), written)
+        return clocks + NORM_CLOCKS if problem.norm else clocks
 
     def reduction(self) -> Column:
         """Of the partial accumulators of split-K or stream-K."""

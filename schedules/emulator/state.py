@@ -45,9 +45,7 @@ class Block:
     helpers: Helpers
     warps: list["Warp"] = field(default_factory=list)
     barriers: dict[int, Any] = field(default_factory=dict)  # mbarriers, by offset
-    named_barriers: Counter[int] = field(
-        default_factory=Counter
-    )  # the threads that have ever arrived at each
+    named_barriers: Counter[int] = field(default_factory=Counter)  # the threads that have ever arrived
 
 
 @dataclass(eq=False)

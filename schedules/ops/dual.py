@@ -4,8 +4,7 @@ from ..dtypes import BFLOAT16, FLOAT16
 from ..elementwise.nodes import Node, total
 from .epilogue import ACTIVATIONS, EPILOGUES
 from .gemm import Gemm
-from .operator import Formula, Placeholders
-from .problem import Arrays, Problem, Values
+from .problem import Problem, Values
 
 LARGEST_SUM = 6  # in the test data
 
@@ -18,12 +17,6 @@ class DualGemm(Gemm):
     layouts = ("NT", "NN")
     activations = ACTIVATIONS
     is_product = False
-
-    def formulas(self, problem: Problem, inputs: Placeholders) -> list[Formula]:
-        return [self.formula(problem, inputs, name) for name in self.weight_names]
-
-    def totals(self, problem: Problem, inputs: Arrays) -> list[Values]:
-        return [self.values(problem, inputs, name) for name in self.weight_names]
 
     def combined(self, problem: Problem) -> Node:
         return EPILOGUES[problem.activation].formula(total(0)) * total(1)

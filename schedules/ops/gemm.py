@@ -7,7 +7,7 @@ import numpy as np
 
 from ..aliases import Index, IRExpr
 from ..dtypes import Array
-from . import scaling
+from . import folded_norm, scaling
 from .operator import Formula, Operator, Placeholders, summed
 from .problem import Arrays, Problem, Shape, Tensor, Values
 from .quantization import STRIP, PackedLayout, scales_name
@@ -26,6 +26,7 @@ class Gemm(Operator):
         self.arguments = self.scalable = (*batch, "M", "K", "N")
         if not batch:
             self.row_argument, self.takes_quantized_weights, self.scalings = "M", True, scaling.SCALINGS
+            self.folds_norms = True
 
     def shapes(self, problem: Problem) -> list[Shape]:
         *batch, m, k, n = problem.args
@@ -52,12 +53,24 @@ class Gemm(Operator):
             return scaling.BLOCK
         return STRIP if argument == "N" and problem.weight_dtype else 1
 
+    def spread(self, problem: Problem) -> float:
+        """A's normalised rows have unit variance, so the weights alone must be small."""
+        return super().spread(problem) ** (2 if problem.norm else 1)
+
     def structured_inputs(self, problem: Problem, rng: np.random.Generator) -> Arrays:
-        inputs: dict[str, Array] = {}
+        inputs: dict[str, Array] = {"A": folded_norm.random_rows(problem, rng)} if problem.norm else {}
         for name in self.weight_names if problem.weight_dtype else ():
             packed = PackedLayout.of(problem).random(problem.in_dtype, self.spread(problem), rng)
             inputs[name], inputs[scales_name(name)] = packed
         return inputs
+
+    def formulas(self, problem: Problem, inputs: Placeholders) -> list[Formula]:
+        sums = [self.formula(problem, inputs, name) for name in self.weight_names]
+        return folded_norm.scaled_formulas(problem, inputs["A"], sums) if problem.norm else sums
+
+    def totals(self, problem: Problem, inputs: Arrays) -> list[Values]:
+        sums = [self.values(problem, inputs, name) for name in self.weight_names]
+        return folded_norm.scaled_values(problem, inputs["A"], sums) if problem.norm else sums
 
     def formula(self, problem: Problem, inputs: Placeholders, weights: str = "B") -> Formula:
         a, b = inputs["A"], inputs[weights]

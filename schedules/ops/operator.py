@@ -43,6 +43,7 @@ class Operator(ABC):
     takes_attention_keys = False
     untiled: tuple[str, ...] = ()  # independent arguments that no tile spans, so that any period will do
     takes_quantized_weights = False
+    folds_norms = False
     scalings: tuple[str, ...] = ("tensor",)  # of fp8 operands
     activations: tuple[str, ...] = ()  # that `activation` may name
 

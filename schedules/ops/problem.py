@@ -54,6 +54,7 @@ class Problem:
     activation: str = "silu"  # of a dual product's gate
     epsilon: float = 1e-5  # that a norm adds to a mean square
     residual: bool = False  # whether a further input is added to A before a norm
+    norm: str = ""  # of A's rows, folded into the product
     causal: bool = False  # whether a query sees only the keys up to its own index
     mask: str = ""  # "additive" or "boolean", if attention has a further input that masks its scores
     mask_shape: tuple[str, ...] = ("batch", "heads", "queries", "keys")  # with "1" where it is broadcast
@@ -84,6 +85,7 @@ class Problem:
             "a range of M": self.least_rows and self.op not in ROW_OPERATORS,
             "quantised weights": self.weight_dtype,
             "block scales": self.scales == "block",
+            "a folded norm": self.norm,
             "experts": self.op == "grouped_gemm",
         }
         return [name for name, value in has.items() if value]
@@ -161,6 +163,8 @@ class Problem:
             words.append(f"scales={self.scales}")
         if self.activation != Problem.activation:
             words.append(self.activation)
+        if self.norm:
+            words.append(f"norm={self.norm}")
         if self.residual:
             words.append("residual")
         if self.epsilon != Problem.epsilon:

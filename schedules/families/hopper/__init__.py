@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from ...dag import product_of
 from ...geometry import Column, Geometry
-from ...glossary import ACCUMULATOR, COMMON, OUTPUT, PARTIAL, SHARED_TILE, STAGING, Entry
+from ...glossary import ACCUMULATOR, COMMON, OUTPUT, PARTIAL, SHARED_TILE, SQUARES, STAGING, Entry
 from ...lowering.program import Program
 from ...plan import Plan, PlanBuilder
 from ...rules.common import block_tile, require_instruction
@@ -31,6 +31,7 @@ from .layouts import readable_by_tma
 from .loads import MatrixDescriptors, TmaLoad, multicast
 from .mainloop import InPlaceUpdate, Mainloop, PromotedUpdate
 from .model import HopperModel
+from .norm import ConsumerNorm, SquaringReader
 from .partial import KPartition, ReducingEpilogue, split_k
 from .parts import AccumulatorUpdate
 from .pipeline import Pipeline
@@ -54,6 +55,9 @@ class Hopper(Family):
         Entry("wgmma", "wgmma, 64 x {0}", ACCUMULATOR),
         Entry("preload", "load {0} bytes of the epilogue's inputs, ahead of the mainloop", OUTPUT),
         Entry("stmatrix", "stmatrix", STAGING),
+        Entry("st_async_partials", "send the rows' squares to a peer block", PARTIAL, reads="table_part"),
+        Entry("add_partials", "read the rows' squares", PARTIAL, reads="table_part"),
+        Entry("total", "scale by the row's norm", SQUARES, reads="row_scales"),
         Entry("st_async_partials", "send partial accumulators to a peer block", PARTIAL),
         Entry("store_partials", "store partial accumulators for the tile's owner", PARTIAL),
         Entry("add_partials", "add another block's partial accumulators", PARTIAL),
@@ -77,6 +81,7 @@ class Hopper(Family):
         converting = (
             builder.stage(f"{product.b.name}.shared.wgmma.matrix_a") if product.quantization else None
         )
+        squares = builder.stage(f"{product.a.name}.shared.squares") if task.problem.norm else None
         shared = {x: builder.stage(f"{x.name}.shared") for x in reversed(product.operands)}
 
         # How the work is divided: into tiles, among a block's warpgroups, and among a cluster's blocks.
@@ -84,9 +89,11 @@ class Hopper(Family):
         consumers = Consumers(accumulator, instruction, product, tile)
         dequantizer = Dequantizer(converting, consumers, (64, 32, 128, 256)) if converting else None
         scales = BlockScales(accumulator, consumers) if product.has_block_scales else None
+        norm = ConsumerNorm(squares, consumers) if squares else None
         consumers.limit_registers(
             (dequantizer.registers + 2 * dequantizer.converted if dequantizer else 0)
             + (scales.registers if scales else 0)
+            + (norm.registers if norm else 0)
         )
         split = split_k(partial)
         cluster = multicast(shared[product.b], product.a, tile), multicast(shared[product.a], product.b, tile)
@@ -111,9 +118,11 @@ class Hopper(Family):
             update = (
                 InPlaceUpdate(consumers) if instruction.full_precision else PromotedUpdate(consumers, scales)
             )
-        mainloop = Mainloop(accumulator, consumers, pipeline, [*map(MatrixDescriptors, in_place)], update)
+        reader = SquaringReader(norm, a, grid.persistent) if norm else None
+        operands = [*map(MatrixDescriptors, in_place)]
+        mainloop = Mainloop(accumulator, consumers, pipeline, operands, update, reader)
         store = StoreEpilogue(staging, product, consumers, grid, scheduler)
-        epilogue = ReducingEpilogue(partial, k_partition, consumers, grid, scheduler, store)
+        epilogue = ReducingEpilogue(partial, k_partition, consumers, grid, scheduler, store, norm)
         shared_memory, shared_bytes = builder.plan_shared_memory(output)
 
         # B is mostly weights, which wait for no kernel. If it is not, L2 still sees the later writes.
@@ -158,6 +167,7 @@ class Hopper(Family):
             stream_k=k_partition.stream_k,
             packs=packing.geometry,
             dependent_launch=dependent,
+            squared_chunks=norm.chunks if norm else 0,
         )
         return builder.finish(geometry, emit, product)
 

@@ -67,7 +67,9 @@ class WarpSpecializedKernel:
         with w.otherwise():
             self._consumer(w)
         return w.finish(
-            shared_source(grid.product) + cuda_source(__package__, "hopper") + self.mainloop.wgmma_source(at),
+            shared_source(self.task.problem)
+            + cuda_source(__package__, "hopper")
+            + self.mainloop.wgmma_source(at),
             cluster=at[grid.cluster_size],
             dependent=at[self.dependent_launch] != SERIAL,
             whole_sm=bool(at[self.consumers.reallocates_registers]),

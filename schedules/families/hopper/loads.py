@@ -14,6 +14,7 @@ from ...dag import Operand
 from ...geometry import Load
 from ...lowering.layout import CHUNK
 from ...lowering.pieces import of_piece_at
+from ...lowering.writer import KernelWriter
 from ...plan import Stage
 from ...rules.common import keep_within_pieces
 from ...shared_memory import SharedBuffer
@@ -115,6 +116,10 @@ class TmaLoad:
     def prefetch(self, w: ClusterWriter, work: WorkTile, step: Index) -> None:
         with w.unrolled("panel", w.at[self._panels]) as panel:
             w.call("tma_prefetch", self._tensor_map(w, work), *self._box_coordinates(w, work, step, panel))
+
+    def row_address(self, w: KernelWriter, slot: IRExpr, row: IRExpr, byte: IRExpr) -> IRExpr:
+        within = byte // PANEL_ROW * w.at[self.panel_bytes] + row * PANEL_ROW + byte % PANEL_ROW
+        return w.shared(self.buffer, slot * w.at[self.slot_bytes], within)
 
     def _tensor_map(self, w: ClusterWriter, work: WorkTile) -> IRExpr:
         return of_piece_at(work.origin[self.operand.axis], self._starts, self.tensor_maps(w))

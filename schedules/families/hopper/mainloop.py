@@ -1,5 +1,6 @@
 """The consumers' loop over k, and the two ways in which it updates the accumulator."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from .parts import (
     Issue,
     OperandTransform,
     Release,
+    SlotReader,
     Step,
     WorkTile,
 )
@@ -40,9 +42,11 @@ class Mainloop:
         pipeline: Pipeline,
         operands: Sequence[OperandTransform],
         update: AccumulatorUpdate,
+        reader: SlotReader | None = None,
     ) -> None:
         """The `operands` are A, and then each term's weights, unless the update converts them itself."""
         self._consumers, self._pipeline, self._operands, self._update = consumers, pipeline, operands, update
+        self._reader = reader  # which needs an update that releases a slot only in the next step
         y_bytes = where(consumers.swap, operands[0].source.bytes, operands[-1].source.bytes)
         stage.require(
             consumers.x_rows * PANEL_ROW + y_bytes >= WGMMA_M * PANEL_ROW,
@@ -92,10 +96,13 @@ class Mainloop:
 
             accumulator, update = self._update.begin(w, work, release)
             self._wait_for_turn(w, work)
-            with w.loop("step", work.steps) as step:
-                slot = self._pipeline.consumer_wait(w, work.steps_before + step)
-                update(step, slot, issue)
-            self._pass_turn(w, work)
+            with self._reader.reading(w) if self._reader else contextlib.nullcontext() as read:
+                with w.loop("step", work.steps) as step:
+                    slot = self._pipeline.consumer_wait(w, work.steps_before + step)
+                    update(step, slot, issue)
+                    if read:
+                        read(slot)
+                self._pass_turn(w, work)
             self._update.end(w, accumulator, work, release)
             return accumulator
 

@@ -161,6 +161,13 @@ class AccumulatorUpdate(Protocol):
         """After this, the accumulator may be read."""
 
 
+class SlotReader(Protocol):
+    """Takes something else from the slots, while wgmma works on them. Every consumer warp runs it."""
+
+    def reading(self, w: ClusterWriter) -> AbstractContextManager[Callable[[IRExpr], None]]:
+        """Surrounds a work tile's steps, and gives what reads a full slot. It touches no accumulator."""
+
+
 FinishTile: TypeAlias = Callable[[Buffer], None]  # given the accumulator, after the mainloop
 BeginTile: TypeAlias = Callable[[WorkTile], FinishTile]  # before the mainloop, where it may start loads
 

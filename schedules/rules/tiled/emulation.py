@@ -1,13 +1,13 @@
-"""Models of tiled.cuh and dequantize.cuh."""
+"""Models of tiled.cuh, dequantize.cuh and norm.cuh."""
 
 from typing import Any
 
 import numpy as np
 
 from ...dtypes import BFLOAT16, FLOAT8, FLOAT16, Array
-from ...emulator.helpers import PRELUDE, HelperTable, load_vector, require_previous_kernel
+from ...emulator.helpers import PRELUDE, HelperTable, lanes_where, load_vector, require_previous_kernel
 from ...emulator.memory import Pointer
-from ...emulator.state import Warp
+from ...emulator.state import LANES, Wait, Warp
 from ...hardware import WARP
 
 HELPERS = HelperTable(PRELUDE)
@@ -80,3 +80,28 @@ def dequantize(
     zeros = factors[:, 2 + register % 2] if zero_points else 0 if is_float else 2 ** (bits - 1)
     values = (codes.view(FLOAT8.numpy) if is_float else codes).astype(np.float32)
     fragment.write(((values - zeros) * factors[:, register % 2]).astype(dtype), 8)
+
+
+@HELPERS.per_warp
+def add_squares(warp: Warp, _bfloat: int, total: Pointer, chunk: Pointer) -> None:
+    values = chunk.read(warp.block.operand.numpy, 8).astype(np.float32)
+    total.write(total.read(np.float32) + np.square(values).sum(axis=1, keepdims=True))
+
+
+@HELPERS.per_warp
+def store_row_sum(warp: Warp, lanes: int, target: Pointer, share: Pointer, writes: Any) -> None:
+    sums = share.read(np.float32).reshape(-1, lanes).sum(axis=1)
+    target.write(sums[LANES // lanes], 1, lanes_where(warp, writes))
+
+
+@HELPERS.per_warp
+def load_row_sum(warp: Warp, source: Pointer) -> Array:
+    return source.read(np.float32, 1, warp.active)
+
+
+@HELPERS.per_warp
+def named_barrier_sync(warp: Warp, threads: int, number: int) -> Wait:
+    arrivals = warp.block.named_barriers
+    arrivals[number] += WARP
+    needed = arrivals[number] + -arrivals[number] % threads
+    return lambda: arrivals[number] >= needed

@@ -5,7 +5,7 @@ after:   each lane stores its own entries, two at a time where they are neighbou
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
@@ -29,6 +29,17 @@ FRAGMENT_ENTRIES = 4  # that each lane holds
 
 # Emits the unpacking of an accumulator entry's elements, and gives each by the name of its tensor.
 Preloaded: TypeAlias = Callable[[IRExpr], Mapping[str, IRExpr]]
+
+
+def count_fragments(sums: Sequence[Buffer]) -> int:
+    return sum(int(x.shape[0]) for x in sums) // FRAGMENT_ENTRIES
+
+
+def each_fragment(w: KernelWriter, sums: Sequence[Buffer]) -> Iterator[tuple[IRExpr, Buffer, IRExpr]]:
+    """Unrolled loops, which give a fragment's number among all, its buffer, and its first entry there."""
+    for place, buffer in enumerate(sums):
+        with w.unrolled("fragment", count_fragments([buffer])) as fragment:
+            yield count_fragments(sums[:place]) + fragment, buffer, fragment * FRAGMENT_ENTRIES
 
 
 class Fragments(ABC):
@@ -56,11 +67,14 @@ class Fragments(ABC):
         self, w: KernelWriter, tile: OutputTile, warp: IRExpr, fragment: Index, entry: Index
     ) -> tuple[IRExpr, IRExpr]:
         """Of one of this lane's entries, along i and j in the output."""
+        i, j = self.within_tile(w, warp, fragment, entry)
+        return tile.origin[0] + i, tile.origin[1] + j
+
+    def within_tile(self, w: KernelWriter, warp: IRExpr, fragment: Index, entry: Index) -> Sequence[IRExpr]:
         (top, left), (down, right) = self.corner(w, warp, fragment), fragment_position(w.lane, entry)
         if self.product.quantization:  # whose packed layout interleaves the two halves of a fragment
             down = w.lane // 4 * 2 + entry // 2 % 2
-        i, j = self.as_xy(w.at, (top + down, left + right))
-        return tile.origin[0] + i, tile.origin[1] + j
+        return self.as_xy(w.at, (top + down, left + right))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The mma family's kernel for a run-time M, quantised weights, block scales, two terms or experts.
+"""The mma family's kernel for a run-time M, quantised weights, block scales, two terms, a norm or experts.
 
     for each k step:  wait for its slot;  __syncthreads;  cp.async the step `stages - 1` ahead
                       for each instruction's k:  ldmatrix or dequantise;  mma.sync
@@ -21,6 +21,7 @@ from ....rules.pack import PackingKernel
 from ....rules.tiled.block_scales import BlockScales
 from ....rules.tiled.dequantize import Dequantizer
 from ....rules.tiled.fragments import FRAGMENT_COLUMNS, FRAGMENT_ROWS, FragmentStore
+from ....rules.tiled.norm import FoldedNorm
 from ....space import Binding, Term, where
 from ....task import Task
 from ..intrinsics import mma_source
@@ -57,6 +58,7 @@ def plan_multistage_kernel(task: Task, family: str) -> Plan:
     staging = builder.stage(f"{builder.accumulator}.shared")
     accumulator = builder.stage(builder.accumulator)
     converting = builder.stage(f"{product.b.name}.shared.mma.matrix_a") if product.quantization else None
+    squares = builder.stage(f"{product.a.name}.shared.squares") if task.problem.norm else None
     shared = {x: builder.stage(f"{x.name}.shared") for x in reversed(product.operands)}
 
     tile = block_tile(output, product.shape, TILES, floor=64)
@@ -65,7 +67,8 @@ def plan_multistage_kernel(task: Task, family: str) -> Plan:
     across_warps = WarpReduction(staging, warps)
     split = SplitK(partial, warps, pipeline)
     grid = Grid(output, warps, tile, split.count)
-    split.limit_workspace(grid.tiles)
+    norm = FoldedNorm(squares, warps, pipeline.tile_k, warps.threads) if squares else None
+    split.limit_workspace(grid.tiles, norm)
 
     copies: list[TileCopy | PackedCopy] = []
     sources: list[FragmentSource] = []
@@ -82,7 +85,7 @@ def plan_multistage_kernel(task: Task, family: str) -> Plan:
             )
             sources.append(LoadedFragments(plain, warps))
     scales = BlockScales(accumulator, warps) if product.has_block_scales else None
-    mainloop = Mainloop(accumulator, warps, pipeline, copies, sources, dequantizer, scales)
+    mainloop = Mainloop(accumulator, warps, pipeline, copies, sources, dequantizer, scales, norm)
     store = FragmentStore(warps, task.problem.out_dtype, grid.overhangs)
     packing = PackingKernel(builder, product)
     shared_memory, shared_bytes = builder.plan_shared_memory(output)
@@ -91,9 +94,11 @@ def plan_multistage_kernel(task: Task, family: str) -> Plan:
         w = KernelWriter(task, at, grid.blocks, warps.threads, shared_memory)
         with grid.own_tile(w) as (number, own, k_slice):
             sums = mainloop.emit(w, own, k_slice * at[split.steps], at[split.steps])
-            with across_warps.reduced(w, sums), split.reduced(w, sums, number, k_slice, at[grid.tiles]):
-                store.store_all(w, own, w.warp, sums)
-        helpers = tiled.shared_source(product) + multistage_source(instruction)
+            with across_warps.reduced(w, sums[0]), split.reduced(w, sums, number, k_slice, at[grid.tiles]):
+                if norm:
+                    norm.scale_all(w, *sums)
+                store.store_all(w, own, w.warp, sums[0])
+        helpers = tiled.shared_source(task.problem) + multistage_source(instruction)
         return packing.emit_ahead_of(at, w.finish(helpers, row_tiles=grid.row_tiles(at)))
 
     x_extent, y_extent = warps.m_tiles * FRAGMENT_ROWS, warps.across * FRAGMENT_COLUMNS
@@ -115,5 +120,6 @@ def plan_multistage_kernel(task: Task, family: str) -> Plan:
         prefetch=1,  # the loop over a slot is unrolled, so the compiler loads ahead
         unroll=64,
         packs=packing.geometry,
+        squared_chunks=norm.chunks if norm else 0,
     )
     return builder.finish(geometry, emit, product)

@@ -7,7 +7,7 @@ The slices are always added in the same order, so results repeat bit for bit.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from .... import ir
 from ....aliases import Buffer, IRExpr
@@ -17,7 +17,8 @@ from ....lowering.layout import CHUNK
 from ....lowering.writer import KernelWriter
 from ....plan import Stage
 from ....rules.common import MAX_PARTIALS, raster_group
-from ....rules.tiled.fragments import FRAGMENT_ENTRIES
+from ....rules.tiled.fragments import FRAGMENT_ENTRIES, count_fragments, each_fragment
+from ....rules.tiled.norm import FoldedNorm
 from ....rules.tiled.rows import OutputTile, rows_of
 from ....shared_memory import Arena
 from ....space import Binding, Expr, Knob, ceil_div
@@ -101,38 +102,36 @@ class SplitK:
         useful = (pipeline.stages == 2) | (pipeline.stages <= self.steps)
         stage.require(useful, "a pipeline is no deeper than its loop is long")
 
-    def limit_workspace(self, tiles: Expr) -> None:
+    def limit_workspace(self, tiles: Expr, norm: FoldedNorm | None) -> None:
         outputs = tiles * self._warps.x_rows * self._warps.y_rows * self._warps.product.terms
+        if norm:
+            outputs = outputs + tiles * self._warps.per_slice * norm.fragments * (WARP * FRAGMENT_ENTRIES)
         fits = outputs <= MAX_PARTIALS // self.count
         self._stage.require((self.count == 1) | fits, "the workspace fits in 256 MiB")
 
     @contextlib.contextmanager
     def reduced(
-        self, w: KernelWriter, sums: Buffer, tile: IRExpr, k_slice: IRExpr, tiles: int
+        self, w: KernelWriter, sums: Sequence[Buffer], tile: IRExpr, k_slice: IRExpr, tiles: int
     ) -> Iterator[None]:
         """The code inside runs in one warp of each place in a tile, where `sums` then holds all of k."""
         if (split := w.at[self.count]) == 1:
             yield
             return
-        warps, fragments = w.at[self._warps.per_slice], int(sums.shape[0]) // FRAGMENT_ENTRIES
-        partials = w.workspace(
-            "partial", (tiles, warps, split, fragments, WARP, FRAGMENT_ENTRIES), str(sums.dtype)
-        )
+        warps, fragments, dtype = w.at[self._warps.per_slice], count_fragments(sums), str(sums[0].dtype)
+        partials = w.workspace("partial", (tiles, warps, split, fragments, WARP, FRAGMENT_ENTRIES), dtype)
         arrivals = w.workspace("arrivals", (tiles, warps), "int32").ptr_to([tile, w.warp])
-        with w.unrolled("fragment", fragments) as fragment:
-            own = sums.ptr_to([fragment * FRAGMENT_ENTRIES])
+        for fragment, buffer, first in each_fragment(w, sums):
+            own = buffer.ptr_to([first])
             w.call("store_partials", partials.ptr_to([tile, w.warp, k_slice, fragment, w.lane, 0]), own)
         with w.when(ir.helper(f"warp_is_last_to_arrive<{split}>", arrivals, returns="bool")):
-            w.clear(sums)
+            for buffer in sums:
+                w.clear(buffer)
             # A small tile has few loads to a slice, so it needs those of several in flight.
-            with (
-                w.loop("source", split, unrolled=fragments <= 4) as source,
-                w.unrolled("fragment", fragments) as fragment,
-            ):
-                loaded = w.registers("loaded", FRAGMENT_ENTRIES, str(sums.dtype))
-                stored = partials.ptr_to([tile, w.warp, source, fragment, w.lane, 0])
-                w.call(f"load_coherent<{4 * FRAGMENT_ENTRIES}>", loaded.ptr_to([0]), stored)
-                with w.unrolled("entry", FRAGMENT_ENTRIES) as entry:
-                    number = fragment * FRAGMENT_ENTRIES + entry
-                    w.assign(sums, number, sums[number] + loaded[entry])
+            with w.loop("source", split, unrolled=count_fragments(sums[:1]) <= 4) as source:
+                for fragment, buffer, first in each_fragment(w, sums):
+                    loaded = w.registers("loaded", FRAGMENT_ENTRIES, dtype)
+                    stored = partials.ptr_to([tile, w.warp, source, fragment, w.lane, 0])
+                    w.call(f"load_coherent<{4 * FRAGMENT_ENTRIES}>", loaded.ptr_to([0]), stored)
+                    with w.unrolled("entry", FRAGMENT_ENTRIES) as entry:
+                        w.assign(buffer, first + entry, buffer[first + entry] + loaded[entry])
             yield

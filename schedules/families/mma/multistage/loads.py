@@ -73,6 +73,9 @@ class TileCopy:
         within = row * row_bytes + swizzled(row, chunk, row_bytes) * CHUNK
         return w.shared(self._buffer, slot * w.at[self._slot_bytes], within)
 
+    def row_address(self, w: KernelWriter, slot: IRExpr, row: IRExpr, byte: IRExpr) -> IRExpr:
+        return w.shared(self._buffer, slot * w.at[self._slot_bytes], row * w.at[self._row_bytes] + byte)
+
     def start(self, w: KernelWriter, tile: OutputTile, step: Index, slot: Index) -> None:
         x, vector = self.operand, CHUNK // self.operand.dtype.size
         access = x.in_memory

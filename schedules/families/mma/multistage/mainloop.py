@@ -15,6 +15,7 @@ from ....plan import Stage
 from ....rules.tiled.block_scales import BlockScales, Scale
 from ....rules.tiled.dequantize import FRAGMENT_REGISTERS, Dequantizer, PackedTiles
 from ....rules.tiled.fragments import FRAGMENT_ENTRIES
+from ....rules.tiled.norm import FoldedNorm
 from ....rules.tiled.rows import OutputTile
 from ....space import Term, minimum, where
 from .loads import PackedCopy, TileCopy
@@ -119,9 +120,10 @@ class Mainloop:
         sources: Sequence[FragmentSource],
         dequantizer: Dequantizer | None,
         scales: BlockScales | None,
+        norm: FoldedNorm | None,
     ) -> None:
         self._warps, self._pipeline, self._copies, self._sources = warps, pipeline, copies, sources
-        self._scales, terms = scales, warps.product.terms
+        self._scales, self._norm, terms = scales, norm, warps.product.terms
         share = pipeline.tile_k // warps.along_k
         self._part: Term = dequantizer.depth if dequantizer else minimum(share, BLOCK) if scales else share
         least = dequantizer.depth if dequantizer else pipeline.instruction.k
@@ -129,7 +131,7 @@ class Mainloop:
 
         x, y = warps.m_tiles * FRAGMENT_REGISTERS, warps.across * Y_REGISTERS
         operands = where(warps.swap, x * terms + y, x + y * terms) + sum(
-            part.registers for part in (dequantizer, scales) if part
+            part.registers for part in (dequantizer, scales, norm) if part
         )
         self.registers = stage.derive(
             "registers", warps.fragments * (terms * FRAGMENT_ENTRIES) + operands + ADDRESS_REGISTERS
@@ -139,8 +141,10 @@ class Mainloop:
         unrolled = warps.fragments * terms * (share // pipeline.instruction.k)
         stage.require(unrolled <= MOST_INSTRUCTIONS, "a step's code fits in the instruction cache")
 
-    def emit(self, w: KernelWriter, tile: OutputTile, first_step: IRExpr, steps: int) -> Buffer:
-        """Returns the accumulator."""
+    def emit(self, w: KernelWriter, tile: OutputTile, first_step: IRExpr, steps: int) -> list[Buffer]:
+        """Returns the accumulator, and with a folded norm the squares of its rows."""
+        norm, a = self._norm, self._copies[0]
+        assert isinstance(a, TileCopy), "only weights are quantised"
 
         def start_copies(step: Index, slot: Index) -> None:
             for copy in self._copies:
@@ -149,9 +153,16 @@ class Mainloop:
         w.clear(accumulator := self._warps.new_accumulator(w))
         first = first_step * w.at[self._pipeline.tile_k] + self._part_start(w, 0)
         scales = self._scales.open(w, tile, w.warp, first // BLOCK) if self._scales else None
+        shares = norm.begin(w) if norm else None
         with pipelined_steps(w, w.at[self._pipeline.stages], steps, start_copies) as (step, slot):
             self._step(w, accumulator, first_step + step, slot, scales)
-        return accumulator
+            if norm:
+                norm.add(w, shares, a, slot)
+        if not norm:
+            return [accumulator]
+        norm.publish(w, shares)
+        w.call("syncthreads")
+        return [accumulator, norm.own_squares(w, w.warp)]
 
     def _step(
         self,
