@@ -50,7 +50,9 @@ def tune_compute(
     accumulate: str = "fp32",
     **settings: Any,
 ) -> Result:
-    """Tune an operator of your own: sums made with `te.compute`, and elementwise stages around them.
+    """Tune an operator of your own: reductions made with `te.compute`, and elementwise stages around them.
+
+    They are sums that the output reads once, or a chain of sums, maxima and minima over rows.
 
     `output` is the last stage, and `inputs` lists the placeholders that it is made from. The log goes
     to `<out>/<name>`, and `name` is by default the output's. `settings` are as for `tune`. The log

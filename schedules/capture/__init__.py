@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from tvm import te, tirx
 
 from ..aliases import TeTensor
+from ..dag.chain import combiner_of, is_chain, reductions_in
 from ..dag.reduction import reduction_in, sums_in
 from ..dag.stages import inlined, is_reduction, stages_of
-from ..dtypes import FLOAT32, DType
+from ..dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from ..elementwise.nodes import Node, cast
 from ..errors import InputError
 from ..hardware import preset
@@ -27,7 +28,7 @@ CORNER = 24  # the most of each argument
 
 
 def problem_of(output: TeTensor, inputs: Sequence[TeTensor]) -> Problem:
-    """Raises InputError, saying why, for a DAG that is not sums with elementwise stages around them."""
+    """Raises InputError, saying why, for a DAG that is not reductions with elementwise stages around them."""
     _check_tensors(output, inputs)
     out_dtype = _type_among(OUTPUT_TYPES, output)
     try:
@@ -35,7 +36,11 @@ def problem_of(output: TeTensor, inputs: Sequence[TeTensor]) -> Problem:
         for root in (*definition.at, definition.result):
             definition.kind(root)
         check_reads(definition)
-        definition, in_dtype = with_products(_before_storing(definition, out_dtype))
+        definition = _before_storing(definition, out_dtype)
+        if definition.combiners:
+            in_dtype = _row_type(definition)
+        else:
+            definition, in_dtype = with_products(definition)
         definition, args = with_arguments(_with_operands_named(definition))
         problem = Problem(CUSTOM, args, in_dtype, out_dtype, definition=to_text(definition))
     except RecursionError:
@@ -91,8 +96,12 @@ def _type_among(types: dict[str, DType], tensor: te.Tensor) -> DType:
 
 
 def _definition(output: te.Tensor, inputs: Sequence[te.Tensor]) -> Definition:
-    reduction_in(inputs, output)  # now, while its refusals can still name the user's own stages
-    sums = sums_in(output)
+    if is_chain(output):
+        sums = reductions_in(output)
+        combiners = tuple(map(combiner_of, sums.stages))
+    else:
+        reduction_in(inputs, output)  # now, while its refusals can still name the user's own stages
+        sums, combiners = sums_in(output), ()
     names = {x: f"input_{place}" for place, x in enumerate(inputs)}
     tensors = {x: Node("read", (), name) for x, name in names.items()}
     tensors |= {x: Node("sum", (), number) for number, x in enumerate(sums.stages)}
@@ -109,7 +118,14 @@ def _definition(output: te.Tensor, inputs: Sequence[te.Tensor]) -> Definition:
         shape=tuple(map(int, output.shape)),
         at=tuple(map(outside.node, sums.at)),
         result=outside.node(sums.result),
+        combiners=combiners,
     )
+
+
+def _row_type(definition: Definition) -> DType:
+    """A chain computes in float32 whatever it reads, so this only says what it mostly moves."""
+    types = [definition.inputs[name].dtype for term in definition.terms for name in term.reads]
+    return next((x for x in types if x in (FLOAT16, BFLOAT16, FLOAT32)), FLOAT32)
 
 
 def _before_storing(definition: Definition, dtype: DType) -> Definition:
@@ -125,7 +141,7 @@ def _with_operands_named(definition: Definition) -> Definition:
     """The first input of each factor becomes A and B, so that stages have their usual names."""
     term = definition.terms[0]
     leading = [name for x in (term.args if term.op == "mul" else [term]) for name in x.reads[:1]]
-    names = dict(zip(dict.fromkeys(leading), "AB", strict=False))
+    names = dict(zip(dict.fromkeys(leading), "A" if definition.combiners else "AB", strict=False))
 
     def renamed(node: Node) -> Node:
         detail = names.get(node.detail, node.detail) if node.op == "read" else node.detail

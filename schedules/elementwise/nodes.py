@@ -1,6 +1,7 @@
 """Expressions as data. Reals are computed in float32 and integers in int32, whatever a tensor stores."""
 
 import functools
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -11,6 +12,7 @@ Kind: TypeAlias = Literal["real", "integer", "truth"]
 
 FUNCTIONS = ("abs", "cos", "erf", "exp", "log", "rsqrt", "sigmoid", "sin", "sqrt", "tanh")
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+IDENTITIES = {"sum": 0.0, "max": -math.inf, "min": math.inf}  # of the combiners of a reduction
 OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq", "and": "or", "or": "and"}
 
 

@@ -1,13 +1,15 @@
 """The simt family: plain CUDA cores, for reductions in which tensor cores would mostly multiply padding.
 
 A thread takes a small tile of outputs and of terms, and loads what they touch in the widest vectors
-that its alignment allows. Its accumulators are then added up across lanes and blocks.
+that its alignment allows. Its accumulators are then added up across lanes and blocks. A chain of row
+reductions has a kernel of its own, in `rows/`.
 """
 
 from typing import TYPE_CHECKING
 
 from tvm import tirx
 
+from ...analytic import AnalyticModel
 from ...dag import contraction_in, reduction_of
 from ...dtypes import BFLOAT16, FLOAT8
 from ...errors import InputError, OldGpuError
@@ -23,6 +25,8 @@ from ..protocol import Family
 from .accumulator import Accumulator
 from .model import SimtModel
 from .reduce import LaneReduction, SplitK
+from .rows import GLOSSARY, plan_rows
+from .rows.model import RowModel
 from .tiling import Grid, OutputTiling, TermTiling, distinct_reads
 from .traffic import Traffic
 
@@ -38,6 +42,8 @@ class Simt(Family):
     name = "simt"
     glossary = (
         *COMMON,
+        *GLOSSARY,
+        Entry("accumulator", "take in a piece's total", ACCUMULATOR, reads="subtotal"),
         Entry("accumulator", "add a term", ACCUMULATOR, reads="accumulator"),
         Entry("warp_reduce", "add across {0} lanes", STAGING),
         Entry("store_partial", "store a partial accumulator", PARTIAL, reads="partial*"),
@@ -57,6 +63,8 @@ class Simt(Family):
     def plan(self, task: Task) -> Plan:
         _require_conversions(task)
         builder = PlanBuilder(task, self.name, unit=self.name)
+        if task.operator.is_chain:
+            return plan_rows(builder)
         reduction, reads = builder.reduction, distinct_reads(builder.reduction)
         output = builder.stage(builder.output)
         partial = builder.stage(f"{builder.output}.partial")
@@ -103,8 +111,8 @@ class Simt(Family):
         )
         return builder.finish(geometry, emit)
 
-    def model(self, plan: Plan, geometry: Geometry[Column], cold: bool) -> SimtModel:
-        return SimtModel(plan, geometry, cold)
+    def model(self, plan: Plan, geometry: Geometry[Column], cold: bool) -> AnalyticModel:
+        return (RowModel if plan.task.operator.is_chain else SimtModel)(plan, geometry, cold)
 
     def emulated_helpers(self) -> "Helpers":
         from .emulation import HELPERS

@@ -9,8 +9,9 @@ from ...emulator.helpers import PRELUDE, HelperTable, load_vector, store_vector
 from ...emulator.memory import Pointer
 from ...emulator.state import Warp
 from ...hardware import WARP
+from .rows import emulation as rows
 
-HELPERS = HelperTable(PRELUDE)
+HELPERS = HelperTable(PRELUDE | rows.HELPERS)
 
 
 @HELPERS.per_warp

@@ -38,7 +38,7 @@ class Definition:
     """output[index] = result, given the sum of each term over `reduced` at the place `at` in `spatial`.
 
     A term's axes are the spatial ones and then the reduced ones. Those of `at` and `result` are the
-    output's.
+    output's. In a chain, each term has a combiner, and may read the totals of earlier terms at its own place.
     """
 
     inputs: Mapping[str, Input]
@@ -49,6 +49,7 @@ class Definition:
     at: tuple[Node, ...]
     result: Node
     masked: bool = False  # whether a mask over a whole term was moved onto its factors
+    combiners: tuple[str, ...] = ()  # for each term of a chain; none if the terms are plain sums
 
     @property
     def extents(self) -> tuple[Extent, ...]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...dtypes import FLOAT8, TFLOAT32, DType
-from ...elementwise.nodes import Node
+from ...elementwise.nodes import IDENTITIES, Node
 from ...elementwise.to_numpy import OUTPUT_BLOCK, blocks, gather
 from ...errors import InputError
 from .. import fp16_sums
@@ -16,13 +16,18 @@ from .definition import Definition
 from .inexact import Inexact, Numeric, applied, chosen, rounded
 
 FACTOR_BLOCK = 2**22  # elements; large, as each block of one factor meets every block of the other
+CHAIN_ERROR = 2**-18  # of a sum on CUDA cores, as a share of its terms' sizes. They round, so errors cancel.
+_COMBINERS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 
 def evaluate(definition: Definition, problem: Problem, inputs: Arrays) -> Inexact:
     """The output before its last rounding, and how far a correct kernel may be from each element."""
     output = Inexact(np.empty(definition.shape), np.empty(definition.shape))
     with np.errstate(all="ignore"):  # a branch that is not chosen may hold anything
-        sums = [_summed(definition, term, problem, inputs) for term in definition.terms]
+        if definition.combiners:
+            sums = _chained(definition, inputs)
+        else:
+            sums = [_summed(definition, term, problem, inputs) for term in definition.terms]
         for block in blocks(definition.shape, [set(range(len(definition.shape)))], OUTPUT_BLOCK):
             index = np.ogrid[block]
             at = tuple(_Place(inputs, index).value(x).value for x in definition.at)
@@ -53,6 +58,28 @@ class _Place:
             case "if":
                 return chosen(*args)
         return applied(node.op, *args)
+
+
+def _chained(definition: Definition, inputs: Arrays) -> list[Inexact]:
+    """A total lies between those of its terms' lowest and highest values."""
+    kept, extents = len(definition.spatial), definition.extents
+    reduced = tuple(range(kept, len(extents)))
+    totals: list[Inexact] = []
+    for name, term in zip(definition.combiners, definition.terms, strict=True):
+        combine, bounds = _COMBINERS[name], np.full((3, *definition.spatial), IDENTITIES[name])
+        for block in blocks(extents, [set(range(len(extents)))], OUTPUT_BLOCK):
+            index, sides = np.ogrid[block], [x.stop - x.start for x in block]
+            row = tuple(index[:kept])
+            value, error = _Place(inputs, index, [Inexact(x.value[row], x.error[row]) for x in totals]).value(
+                term
+            )
+            error = np.where(np.isinf(value), 0, error + (CHAIN_ERROR * abs(value) if name == "sum" else 0))
+            for bound, x in zip(bounds, (value, value - error, value + error), strict=True):
+                part = combine.reduce(np.broadcast_to(x, sides), axis=reduced)
+                bound[block[:kept]] = combine(bound[block[:kept]], part)
+        total, low, high = bounds
+        totals.append(Inexact(total, np.where(np.isinf(total), 0, np.maximum(total - low, high - total))))
+    return totals
 
 
 def _summed(definition: Definition, term: Node, problem: Problem, inputs: Arrays) -> Inexact:

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from ...aliases import TeTensor
-from ...dtypes import FLOAT32, TFLOAT32
+from ...dtypes import BFLOAT16, FLOAT16, FLOAT32, TFLOAT32
 from ...elementwise.nodes import Node, kind_of
 from ...errors import InputError
 from ..operator import Formula, Operator, Placeholders
@@ -30,7 +30,10 @@ class Custom(Operator):
     def __init__(self, text: str) -> None:
         self.definition = from_text(text)
         self.arguments = self.scalable = self.definition.arguments
-        self.is_product = [term.op for term in self.definition.terms] == ["mul"]
+        self.is_chain = bool(self.definition.combiners)
+        self.is_product = [term.op for term in self.definition.terms] == ["mul"] and not self.is_chain
+        if self.is_chain:
+            self.in_dtypes = (FLOAT16, BFLOAT16, FLOAT32)
 
     def obstacle(self, problem: Problem) -> str | None:
         definition = self.definition.sized(problem.args)
@@ -51,6 +54,13 @@ class Custom(Operator):
 
     def terms(self, problem: Problem) -> int:
         return math.prod(self.definition.sized(problem.args).reduced)
+
+    def flops(self, problem: Problem) -> int:
+        return (
+            2 * math.prod(self.definition.sized(problem.args).extents)
+            if self.is_chain
+            else super().flops(problem)
+        )
 
     def independent_arguments(self, problem: Problem) -> tuple[str, ...]:
         return independent_arguments(self.definition, problem.args)

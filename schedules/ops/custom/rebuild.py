@@ -30,7 +30,16 @@ def formula_of(definition: Definition, inputs: Placeholders) -> Formula:
 
         return te.compute(definition.spatial, element, name="sums")
 
-    sums = [summed(term) for term in definition.terms]
+    def linked(combiner: str, term: Node) -> TeTensor:
+        def element(*index: Index) -> IRExpr:
+            value = to_tvm(term, inputs, [*index, *(x.var for x in k)], [x(*index) for x in sums])
+            return getattr(te, combiner)(value, k)
+
+        return te.compute(definition.spatial, element, name="totals")
+
+    sums: list[TeTensor] = []
+    for number, term in enumerate(definition.terms):
+        sums.append(linked(definition.combiners[number], term) if definition.combiners else summed(term))
 
     def formula(*index: Index) -> IRExpr:
         at = [to_tvm(x, inputs, index) for x in definition.at]

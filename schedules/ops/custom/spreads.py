@@ -13,7 +13,7 @@ _NEVER_NEGATIVE = ("abs", "exp", "rsqrt", "sigmoid", "sqrt")
 
 def spreads(definition: Definition) -> dict[str, float]:
     """The standard deviation of each input's test data."""
-    found = dict.fromkeys(definition.inputs, 1.0) | _balanced(definition)
+    found = dict.fromkeys(definition.inputs, 1.0) | ({} if definition.combiners else _balanced(definition))
     return found | dict.fromkeys(positive_inputs(definition), POSITIVE)
 
 

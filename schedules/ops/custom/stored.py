@@ -7,13 +7,15 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ...dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, INT32
-from ...elementwise.nodes import Node, constant
+from ...elementwise.nodes import IDENTITIES, Node, constant
 from ...errors import InputError
 from .definition import Definition, Extent, Input
 
 T = TypeVar("T")
 
-FORMAT = 2  # adds "masked". A definition without it is still written as 1, so that it stays the same problem.
+# 2 adds "masked", and 3 adds chains, with "combiners" and infinite constants. A definition is written in the
+# oldest format that holds it, so that it stays the same problem.
+FORMAT = 3
 LONGEST = 24_000  # characters, which leaves a record well within a log's longest line
 DEEPEST = 100
 MOST_AXES = 24
@@ -21,7 +23,7 @@ STORED_TYPES = {x.storage: x for x in (FLOAT16, BFLOAT16, FLOAT32, FLOAT8, INT8,
 CAST_TYPES = {name: x for name, x in STORED_TYPES.items() if x != FLOAT8}
 OUTPUT_TYPES = {x.storage: x for x in (FLOAT16, BFLOAT16, FLOAT32, INT32)}
 LARGEST_REAL = 3.4028235e38
-MINUS_INFINITY = "-inf"  # for which JSON has no number
+INFINITIES = ("-inf", "inf")  # for which JSON has no numbers
 
 _INPUT_NAME = re.compile(r"A|B|input_[0-9]{1,4}")  # these reach the CUDA source
 _ARGUMENT_NAME = re.compile(r"n[0-9]{1,4}")
@@ -30,7 +32,7 @@ TOO_LONG = f"with its stages written out, the operator is over {LONGEST:,} chara
 
 def to_text(definition: Definition) -> str:
     fields = {
-        "format": FORMAT if definition.masked else 1,
+        "format": 3 if definition.combiners else 2 if definition.masked else 1,
         "inputs": {name: [x.dtype.storage, x.shape] for name, x in definition.inputs.items()},
         "spatial": definition.spatial,
         "reduced": definition.reduced,
@@ -41,12 +43,14 @@ def to_text(definition: Definition) -> str:
     }
     if definition.masked:
         fields["masked"] = True
+    if definition.combiners:
+        fields["combiners"] = definition.combiners
     return json.dumps(fields, separators=(",", ":"))
 
 
 def listed(node: Node) -> Any:
     if node.is_constant:
-        return MINUS_INFINITY if node.detail == -math.inf else node.detail
+        return str(node.detail) if math.isinf(node.detail) else node.detail
     detail = node.detail.storage if node.op == "cast" else node.detail
     head = [node.op] if detail is None else [node.op, detail]
     return [*head, *map(listed, node.args)]
@@ -83,14 +87,23 @@ def _definition(fields: dict[str, Any]) -> Definition:
     spatial, reduced, shape = (_shape(fields[key]) for key in ("spatial", "reduced", "shape"))
     if len(spatial + reduced) > MOST_AXES:
         raise InputError(f"a sum may have up to {MOST_AXES} axes")
-    terms = tuple(expression_of(x, {"axis": len(spatial + reduced), "sum": 0}) for x in fields["terms"])
+    combiners = tuple(fields["combiners"]) if fields["format"] >= 3 else ()
+    is_chain = bool(combiners)
+    terms = tuple(
+        expression_of(x, {"axis": len(spatial + reduced), "sum": number if is_chain else 0}, may_mask=is_chain)
+        for number, x in enumerate(fields["terms"])
+    )
     at = tuple(expression_of(x, {"axis": len(shape), "sum": 0}) for x in fields["at"])
-    result = expression_of(fields["result"], {"axis": len(shape), "sum": len(terms)})
+    result = expression_of(fields["result"], {"axis": len(shape), "sum": len(terms)}, may_mask=is_chain)
 
-    definition = Definition(inputs, spatial, reduced, terms, shape, at, result, fields.get("masked") is True)
+    masked = fields.get("masked") is True
+    definition = Definition(inputs, spatial, reduced, terms, shape, at, result, masked, combiners)
+    if is_chain:
+        require(len(combiners) == len(terms) and set(combiners) <= IDENTITIES.keys() and not masked)
+        require(all(definition.kind(x) == "real" for x in terms))
     require(all(definition.kind(x) != "truth" for x in (*terms, result)))
     require(len(at) == len(spatial) and all(x.is_static and definition.kind(x) == "integer" for x in at))
-    require(len({x.detail for x in result.walk() if x.op == "sum"}) == len(terms) > 0)
+    require(len({x.detail for x in definition.walk() if x.op == "sum"}) == len(terms) > 0)
     require({x.detail for x in definition.walk() if x.op == "read"} == inputs.keys() != set())
     return definition
 
@@ -102,11 +115,11 @@ def _shape(sides: list[Any]) -> tuple[Extent, ...]:
 
 
 def expression_of(given: Any, counts: dict[str, int], depth: int = 0, may_mask: bool = False) -> Node:
-    """`counts` says how many axes and sums there are to refer to. Only a mask may be minus infinity."""
-    if given == MINUS_INFINITY:
+    """`counts` says how many axes and sums there are to refer to. Only a mask may be infinite."""
+    if given in INFINITIES:
         if not may_mask:
-            raise InputError("a constant must be finite and fit in 32 bits, and -inf does not")
-        return constant(-math.inf)
+            raise InputError(f"a constant must be finite and fit in 32 bits, and {given} does not")
+        return constant(float(given))
     if depth > DEEPEST:
         raise InputError(TOO_LONG)
     if type(given) in (int, float):
