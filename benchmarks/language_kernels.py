@@ -69,7 +69,7 @@ JOBS = {
 }
 
 
-class _Finished(Observer):
+class Finished(Observer):
     """Keeps the results of a network's other cases, if one has no working kernel and so fails the run."""
 
     def __init__(self) -> None:
@@ -125,7 +125,7 @@ def _tuned(
         out_name=tempfile.mkdtemp(prefix=f"{name}-", dir=arguments.logs),
         time_budget=arguments.int4_seconds if is_network else arguments.seconds,
     )
-    finished = _Finished()
+    finished = Finished()
     try:
         tune_workload(Workload(settings, cases), runner, finished, time.monotonic())
     except HeronTuneError as error:

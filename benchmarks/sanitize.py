@@ -21,6 +21,11 @@ SMALL_LANGUAGE = [
     dataclasses.replace(x, args=(*x.args[:-3], min(x.args[-3], 140), 768 if x.group_size else 272, 328))
     for problems in LANGUAGE.values()
     for x in problems
+    if x not in LANGUAGE["rows"]
+]
+SMALL_ROWS = [
+    dataclasses.replace(x, args=(min(x.args[0], 21), min(x.args[1], 4096 + x.args[1] % 8)))
+    for x in LANGUAGE["rows"]
 ]
 
 
@@ -31,12 +36,14 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--small", action="store_true", help="six small problems, for racecheck")
     parser.add_argument("--language", action="store_true", help="small products of language models")
+    parser.add_argument("--rows", action="store_true", help="small softmaxes and norms, in the simt family")
     arguments = parser.parse_args()
 
     hardware = find_gpu(0).hardware
     with contextlib.closing(Builders(timeout=120)) as builders:
         problems = SMALL_LANGUAGE if arguments.language else SMALL if arguments.small else GEMMS
-        batches = random_points(hardware, arguments.family, arguments.points, arguments.seed, problems)
+        families, problems = (["simt"], SMALL_ROWS) if arguments.rows else (arguments.family, problems)
+        batches = random_points(hardware, families, arguments.points, arguments.seed, problems)
         builds = [(x, builders.spawn(builders.build, x)) for batch in batches for x in batch]
         for number, (candidate, build) in enumerate(builds, 1):
             kernel = build.result().result

@@ -145,6 +145,19 @@ LANGUAGE = {
 }
 
 
+FP32 = FLOAT32, FLOAT32
+# Chains of row reductions, which only simt takes: rows for a few lanes, a block and a cluster, and odd ones
+LANGUAGE["rows"] = [
+    Problem("softmax", (16, 128256), *BF16, dependent_launch=True),
+    Problem("softmax", (70, 50257), least_rows=1),
+    Problem("softmax", (5003, 24), *FP32),
+    Problem("rms_norm", (300, 4096), *BF16, residual=True, least_rows=1, dependent_launch=True),
+    Problem("rms_norm", (1001, 333), out_dtype=FLOAT32, epilogue=("silu", "gate"), epsilon=1e-6),
+    Problem("layer_norm", (517, 768), residual=True, dependent_launch=True),
+    Problem("layer_norm", (33, 5121), *FP32, least_rows=20),
+]
+
+
 def random_points(
     hardware: Hardware, families: list[str], count: int, seed: int, problems: list[Problem] = GEMMS
 ) -> Iterator[list[Candidate]]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -107,13 +108,11 @@ class RmsNorm(RowOperator):
             return normalised * inputs["weight"].astype(np.float64)
 
     def _element(self, problem: Problem, inputs: Placeholders) -> Formula:
-        if problem.residual:
-            return lambda *at: inputs["A"][at].astype("float32") + inputs["residual"][at].astype("float32")
-        return lambda *at: inputs["A"][at].astype("float32")
+        return lambda i, j: _added(problem, lambda name: inputs[name][i, j].astype("float32"))
 
     def _elements(self, problem: Problem, inputs: Arrays) -> Values:
-        x = inputs["A"].astype(np.float64)
-        return x + inputs["residual"].astype(np.float64) if problem.residual else x
+        x: Values = _added(problem, lambda name: inputs[name].astype(np.float64))
+        return x
 
 
 class LayerNorm(RmsNorm):
@@ -135,11 +134,11 @@ class LayerNorm(RmsNorm):
     def _element(self, problem: Problem, inputs: Placeholders) -> Formula:
         from tvm import te
 
-        x = super()._element(problem, inputs)
-
         def shifted(i: Index, j: Index) -> IRExpr:
             # Measured from the row's first element, a large mean costs no bits and a constant row is zero.
-            return x(i, j) - x(i, 0)
+            return _added(
+                problem, lambda x: inputs[x][i, j].astype("float32") - inputs[x][i, 0].astype("float32")
+            )
 
         total = _over_row(problem, te.sum, shifted, "total")
         return lambda i, j: shifted(i, j) - total(i) * (1 / self.terms(problem))
@@ -148,6 +147,10 @@ class LayerNorm(RmsNorm):
         x = super()._elements(problem, inputs)
         centred: Values = x - x.mean(axis=1, keepdims=True)
         return centred
+
+
+def _added(problem: Problem, part: Callable[[str], Any]) -> Any:
+    return part("A") + part("residual") if problem.residual else part("A")
 
 
 def _over_row(problem: Problem, reduce: Callable[..., IRExpr], term: Formula, name: str) -> Formula:

@@ -11,7 +11,6 @@ from benchmarks.unusual_values import kinds_for, unusual_test_data
 from heron_tune import InputError
 from heron_tune.measure.build.nvrtc import compile_cubin
 from heron_tune.schedules.check import require_correct
-from heron_tune.schedules.dtypes import OUTPUTS
 from heron_tune.schedules.families import FAMILIES, plan_for
 from heron_tune.schedules.hardware import PRESETS
 from heron_tune.schedules.ops import OPERATORS
@@ -55,7 +54,7 @@ def drawn_task(draw, op):
             op,
             tuple(drawn_arguments(draw, operator, groups)),
             dtype,
-            draw.choice(OUTPUTS[dtype]),
+            draw.choice(operator.out_dtypes[dtype]),
             draw.choice(operator.layouts),
             tuple(draw.sample(list(EPILOGUES), draw.choice([0, 1, 1, 2, 3]))),
             dependent_launch=draw.random() < 0.3,

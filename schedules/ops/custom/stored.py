@@ -90,7 +90,9 @@ def _definition(fields: dict[str, Any]) -> Definition:
     combiners = tuple(fields["combiners"]) if fields["format"] >= 3 else ()
     is_chain = bool(combiners)
     terms = tuple(
-        expression_of(x, {"axis": len(spatial + reduced), "sum": number if is_chain else 0}, may_mask=is_chain)
+        expression_of(
+            x, {"axis": len(spatial + reduced), "sum": number if is_chain else 0}, may_mask=is_chain
+        )
         for number, x in enumerate(fields["terms"])
     )
     at = tuple(expression_of(x, {"axis": len(shape), "sum": 0}) for x in fields["at"])

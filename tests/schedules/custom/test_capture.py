@@ -98,6 +98,9 @@ def chained(times):
     return stage
 
 
+PRODUCT = te.comm_reducer(lambda a, b: a * b, lambda dtype: tirx.const(1, dtype))
+
+
 def padded_output():
     total = product()
     return finished(lambda i, j: te.if_then_else(i < M, total[i, j], 0), (M + 8, N))
@@ -117,11 +120,11 @@ def padded_output():
         (lambda: (after(lambda x: x, "int8"), [X, W]), "'out' is int8, and must be one of"),
         (lambda: (summed(lambda k: X[0, k], ()), [X]), r"give a scalar the shape \(1,\)"),
         (lambda: (finished(lambda i, j: X[i, j]), [X]), "out sums nothing"),
-        (lambda: (product(reduce=te.max), [X, W]), "total must be a sum"),
+        (lambda: (product(reduce=PRODUCT), [X, W]), "total must be a sum, a max or a min"),
         (lambda: (product(init=te.const(1, "float16")), [X, W]), "total must start from zero"),
-        (lambda: (summed(lambda i, j, k: product()[i, k], depth=N), [X, W]), "tune each as its own kernel"),
+        (lambda: (summed(lambda i, j, k: product()[i, k], depth=N), [X, W]), "cannot be fused"),
         (lambda: (finished(lambda i, j: product()[0, j]), [X, W]), "must be elementwise"),
-        (lambda: (padded_output(), [X, W]), "the output must be made from sums alone"),
+        (lambda: (padded_output(), [X, W]), "out must have an axis for each of total's"),
         (lambda: (product(depth=K + 1), [X, W]), r"'x' \[40, 72\] .* bounds: index 1 runs from 0 to 72"),
         (
             lambda: (summed(lambda i, j, k: te.if_then_else(k > 0, X[i, k - 2], 0)), [X]),

@@ -33,7 +33,7 @@ def test_a_definition_reads_back_as_it_was_written(name):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (edited('"format":1', '"format":3'), "format version 3, and this release reads up to 2"),
+        (edited('"format":1', '"format":4'), "format version 4, and this release reads up to 3"),
         (edited('"A"', '"A, int* x"'), "damaged"),
         (edited('"A"', '"partial"'), "damaged"),
         (edited('"mul"', '"call_extern"'), "'call_extern' is not supported"),
