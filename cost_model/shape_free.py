@@ -18,8 +18,8 @@ def shape_free_columns(plan: Plan, features: Features) -> Columns:
     of_task = {
         "flops per byte": task.flops / task.bytes,
         "bytes over cache": task.bytes / task.hardware.cache_bytes,
-        "output's share of bytes": task.tensors[-1].bytes / task.bytes,
-        "first operand's share of bytes": task.tensors[0].bytes / task.bytes,
+        "output's share of bytes": task.tensors[-1].dense_bytes / task.bytes,
+        "first operand's share of bytes": task.tensors[0].dense_bytes / task.bytes,
     }
     return {
         **dict(zip(_knobs_by_role(plan), features.matrix.T, strict=False)),

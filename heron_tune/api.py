@@ -121,6 +121,7 @@ def load(folder: str | os.PathLike[str]) -> "TunedKernel":
     It takes DLPack tensors, such as PyTorch's and CuPy's, and runs on their library's current stream.
     If it was tuned with `freeze`, `kernel.prepare(weights)` gives the same over the other inputs.
     If it was tuned for a range of M, each call takes M from its first input; `kernel.rows` is the range.
+    Attention takes its queries from Q in the same way, and its keys from K; their range is `kernel.keys`.
     An export is machine code: load only those that you trust.
 
     Raises InputError for a damaged export or one for another GPU, and JobError if there is no GPU.

@@ -35,7 +35,7 @@ class Size:
         return self.factor * math.prod(rows if x == ROWS else keys for x in self.extents)
 
 
-def sizes_at(sizes: Iterable[int | Size], rows: int, keys: int) -> tuple[int, ...]:
+def sizes_at(sizes: Iterable[int | Size], rows: int = 0, keys: int = 0) -> tuple[int, ...]:
     return tuple(x.at(rows, keys) if isinstance(x, Size) else x for x in sizes)
 
 
@@ -58,15 +58,10 @@ class TensorMap:
     strides: tuple[int | Size, ...]  # elements
     box: tuple[int, ...]  # of one copy, outermost first; rows that have a swizzle's width are swizzled
     window: Window | None = None  # with one, a box's rows are the same tap of successive windows
-    rows_dimension: int | None = None  # the entry of `shape` that is a run-time M
 
     def at(self, rows: int, keys: int = 0) -> Self:
-        shape = tuple(rows if place == self.rows_dimension else x for place, x in enumerate(self.shape))
         return replace(
-            self,
-            shape=sizes_at(shape, rows, keys),
-            strides=sizes_at(self.strides, rows, keys),
-            rows_dimension=None,
+            self, shape=sizes_at(self.shape, rows, keys), strides=sizes_at(self.strides, rows, keys)
         )
 
     @property

@@ -23,7 +23,7 @@ FLOPS_PER_ELEMENT = 1000  # that take as long as one element takes to draw or to
 # Primes, so that a kernel that is off by a few tiles cannot land on equal data.
 PERIODS = (1021, 509, 251, 127, 61, 31, 13, 7, 3)
 SHORTEST_TILED_PERIOD = 61  # no tile's extent is a multiple of it
-RAGGED_STEPS = ((36, 332), (200, 130), (128, 64))  # of queries and keys, above the least
+RAGGED_STEPS = ((36, 332), (-2, 130), (1, -2))  # of queries and keys: above the least, or below the most
 LEAST_SAVING = 0.1  # of the cost, for which a period is halved
 
 
@@ -51,16 +51,16 @@ def make_test_data(task: Task, seed: int = 0) -> TestData:
 def other_lengths(task: Task) -> list[tuple[int, int]]:
     """The run-time rows and keys, below the most, at which every kernel is checked.
 
-    Beside the least, attention has ragged ones, with more keys than queries and with fewer. They stay near
-    the least, because each needs a reference of its own.
+    Beside the least, attention has ragged ones, with more keys than queries and with fewer. One of the two
+    stays near its least, because other keys need a reference of their own.
     """
     rows, keys = task.problem.rows or [0], task.problem.keys or [0]
     steps = [(0, 0), *(RAGGED_STEPS if task.operator.key_argument else ())]
-    found = ((_above_least(rows, down), _above_least(keys, across)) for down, across in steps)
+    found = ((_stepped(rows, down), _stepped(keys, across)) for down, across in steps)
     return [x for x in dict.fromkeys(found) if x != task.problem.most]
 
 
-def _above_least(lengths: Sequence[int], step: int) -> int:
+def _stepped(lengths: Sequence[int], step: int) -> int:
     return lengths[step % max(len(lengths) - 1, 1)]
 
 
@@ -70,13 +70,17 @@ def lengths_text(task: Task, rows: int, keys: int) -> str:
 
 
 def data_at(task: Task, data: TestData, rows: int, keys: int) -> TestData:
-    """The corner of `data` that a call with these run-time lengths has, with its own answer."""
+    """The corner of `data` that a call with these run-time lengths has, with its own answer.
+
+    `data` is for the task, or for one period of it.
+    """
     if (rows, keys) == task.problem.most:
         return data
     call = Task(task.problem.at(rows, keys), task.hardware)
     inputs = {x.name: data.inputs[x.name][tuple(map(slice, x.shape))] for x in call.tensors[:-1]}
-    if not task.operator.key_argument:  # rows are computed independently
-        return TestData(inputs, data.expected[:rows], data.absolute, data.relative)
+    if keys == task.problem.most[1]:  # rows are computed independently
+        expected = np.ascontiguousarray(data.expected[tuple(map(slice, call.tensors[-1].shape))])
+        return TestData(inputs, expected, data.absolute, data.relative)
     expected, absolute = task.operator.answer(call.problem, inputs)
     return TestData(inputs, expected, absolute, data.relative)
 

@@ -1,14 +1,16 @@
 """What a call needs from its tensors' library: addresses, the current stream and a new output."""
 
 import math
+import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from heron_tune.schedules.errors import InputError
 from heron_tune.schedules.ops.problem import Tensor
 
 from .dlpack import View, gpu_of, view_of
+from .manifest import type_name
 
 NOT_DLPACK = AttributeError, BufferError, RuntimeError, TypeError, ValueError
 
@@ -63,22 +65,26 @@ class AnyFramework:
             refuse("be a dense DLPack tensor", f"{_described(tensor)} ({error})")
         if x.gpu != gpu:
             refuse(f"be on GPU {gpu}", "on the host" if x.gpu is None else f"on GPU {x.gpu}")
-        if x.dtype != wanted.dtype.storage:
-            refuse(f"be {wanted.dtype.storage}", x.dtype)
+        if x.dtype != type_name(wanted.dtype):
+            refuse(f"be {type_name(wanted.dtype)}", x.dtype)
         if x.shape != wanted.shape:
             refuse(f"have shape {list(wanted.shape)}", list(x.shape))
-        dense = [math.prod(x.shape[axis + 1 :]) for axis in range(len(x.shape))]
-        if x.strides and any(
-            a != b and size > 1 for a, b, size in zip(x.strides, dense, x.shape, strict=True)
-        ):
-            refuse(f"be contiguous, with strides {dense}", list(x.strides))
+        strides = list(x.strides or (math.prod(x.shape[axis + 1 :]) for axis in range(len(x.shape))))
+        if any(a != b and size > 1 for a, b, size in zip(strides, wanted.steps, x.shape, strict=True)):
+            refuse(
+                f"{'have' if wanted.strides else 'be contiguous, with'} strides {list(wanted.steps)}", strides
+            )
         return x.address
 
 
 class CuPy(AnyFramework):
     def new_output(self, first: Any) -> Any:
+        cupy, x = sys.modules["cupy"], self.wanted[-1]
         with first.device:
-            return sys.modules["cupy"].empty(self.wanted[-1].shape, self.wanted[-1].dtype.numpy)
+            if not x.strides:
+                return cupy.empty(x.shape, x.dtype.numpy)
+            strides = tuple(step * x.dtype.size for step in x.steps)
+            return cupy.ndarray(x.shape, x.dtype.numpy, cupy.cuda.alloc(x.bytes), strides)
 
     def new_scratch(self, first: Any, size: int) -> tuple[Any, int]:
         with first.device:
@@ -95,7 +101,17 @@ class PyTorch(AnyFramework):
     def __init__(self, wanted: Sequence[Tensor]) -> None:
         super().__init__(wanted)
         self._torch = torch = sys.modules["torch"]
-        self._types = [(getattr(torch, x.dtype.storage), torch.Size(x.shape)) for x in wanted]
+        self._types = [
+            (getattr(torch, type_name(x.dtype)), torch.Size(x.shape), self._layout_test(x)) for x in wanted
+        ]
+        self._output_strides = wanted[-1].steps
+
+    def _layout_test(self, wanted: Tensor) -> Callable[[Any], bool]:
+        if not wanted.strides:
+            return operator.methodcaller("is_contiguous")
+        that_matter = operator.itemgetter(*(axis for axis, size in enumerate(wanted.shape) if size > 1))
+        strides = that_matter(wanted.steps)
+        return lambda x: that_matter(x.stride()) == strides
 
     def place(self, first: Any) -> tuple[int, int]:
         if not first.is_cuda:
@@ -104,7 +120,7 @@ class PyTorch(AnyFramework):
         return gpu, self._torch._C._cuda_getCurrentRawStream(gpu)
 
     def new_output(self, first: Any) -> Any:
-        return first.new_empty(self.wanted[-1].shape, dtype=self._types[-1][0])
+        return first.new_empty_strided(self.wanted[-1].shape, self._output_strides, dtype=self._types[-1][0])
 
     def new_scratch(self, first: Any, size: int) -> tuple[Any, int]:
         memory = first.new_empty(size, dtype=self._torch.uint8)
@@ -114,8 +130,8 @@ class PyTorch(AnyFramework):
         try:
             found = [
                 x.data_ptr()
-                for x, (dtype, shape) in zip(tensors, self._types, strict=True)
-                if x.dtype is dtype and x.shape == shape and x.is_contiguous() and x.get_device() == gpu
+                for x, (dtype, shape, is_laid_out) in zip(tensors, self._types, strict=True)
+                if x.dtype is dtype and x.shape == shape and is_laid_out(x) and x.get_device() == gpu
             ]
         except (AttributeError, RuntimeError):
             found = []

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
@@ -9,11 +10,11 @@ from string import Template
 
 import numpy as np
 
-from heron_tune.schedules.kernel import ROWS, Launch, TensorMap
+from heron_tune.schedules.kernel import KEYS, ROWS, Launch, Size, TensorMap
 from heron_tune.schedules.ops.problem import Tensor
 
 from . import phases
-from .manifest import ALIGNMENT, Export, shape_text
+from .manifest import ALIGNMENT, Export, layout_text
 
 WORKSPACE_ALIGNMENT = 1024
 REQUIRE_PREPARED = "\n  if (!kernel->weights[0]) return cudaErrorIllegalState; /* unprepared */"
@@ -49,7 +50,7 @@ def header_text(export: Export, name: str) -> str:
         addresses=_listed([*(f"(void*){x}" for x in given.values()), *workspaces]),
         launches=_indented(line for block in blocks for line in block),
         **_for_frozen_weights(export, name, packing, workspaces),
-        **_for_run_time_rows(export, name),
+        **_for_run_time_lengths(export, name),
     )
 
 
@@ -65,8 +66,8 @@ def table_header_text(exports: Sequence[Export], name: str) -> str:
 
     def launch(field: str, places: dict[Tensor, str]) -> str:
         arguments = [places.get(x, x.name) for x in parts[field].tensors]
-        rows = [ROWS] if parts[field].rows else []
-        return f"{name}_{field}_launch({_listed([f'&kernel->{field}', *arguments, *rows, 'stream'])})"
+        lengths = parts[field].lengths
+        return f"{name}_{field}_launch({_listed([f'&kernel->{field}', *arguments, *lengths, 'stream'])})"
 
     fields = [f"{name}_{x}_t {x};" for x in parts] + [f"void* {x};" for x in copies.values()]
     load = [f"if (!error) error = {name}_{x}_load(&kernel->{x});" for x in parts]
@@ -91,7 +92,9 @@ def table_header_text(exports: Sequence[Export], name: str) -> str:
         least=exports[0].rows[0],
         most=last.rows[-1],
         **_described(last.tensors),
-        row_bytes=_listed(_size(x.bytes // x.shape[0] if x.follows_rows else 0) for x in last.tensors),
+        length_parameters=_length_parameters(last),
+        limits=_limits(name, _lengths(exports)),
+        bytes_at=_bytes_at(last, name),
         parts="\n".join(header_text(x, f"{name}_{field}") for field, x in parts.items()),
         fields=_indented(fields),
         load=_indented(load),
@@ -107,7 +110,7 @@ def table_header_text(exports: Sequence[Export], name: str) -> str:
 
 def _described(tensors: Sequence[Tensor]) -> dict[str, object]:
     return {
-        "tensor_lines": "\n".join(f" *   {x.name}: {x.dtype.storage} {shape_text(x)}" for x in tensors),
+        "tensor_lines": "\n".join(f" *   {x.name}: {layout_text(x).replace('[', ' [', 1)}" for x in tensors),
         "tensor_count": len(tensors),
         "tensor_bytes": _listed(_size(x.bytes) for x in tensors),
     }
@@ -118,18 +121,60 @@ def _parameters(export: Export) -> str:
     return _listed([*(f"const void* {x}" for x in inputs), f"void* {output}"])
 
 
-def _for_run_time_rows(export: Export, name: str) -> dict[str, str]:
-    if not export.rows:
-        return {"rows_parameter": "", "bytes_at_rows": "", "bytes": f"{name}_bytes"}
-    sizes = (
-        f"(size_t){ROWS} * {_size(x.bytes // x.shape[0])}" if x.follows_rows else _size(x.bytes)
-        for x in export.tensors
-    )
+def _for_run_time_lengths(export: Export, name: str) -> dict[str, str]:
+    if not export.lengths:
+        return dict.fromkeys(("length_parameters", "check_lengths", "bytes_at"), "") | {
+            "bytes": f"{name}_bytes"
+        }
+    tests = " || ".join(f"{key} < {x[0]} || {key} > {x[-1]}" for key, x in export.lengths.items())
+    sizes = (f"{name}_bytes_at({_listed([n, *export.lengths])})" for n in range(len(export.tensors)))
     return {
-        "rows_parameter": f" int {ROWS},",
-        "bytes_at_rows": f"\n  const size_t bytes[] = {{{_listed(sizes)}}};",
+        "length_parameters": _length_parameters(export),
+        "check_lengths": f"\n  const size_t bytes[] = {{{_listed(sizes)}}};"
+        f"\n  if ({tests}) return cudaErrorInvalidValue;",
+        "bytes_at": f"\n\n{_limits(name, export.lengths)}\n\n{_bytes_at(export, name)}",
         "bytes": "bytes",
     }
+
+
+def _lengths(exports: Sequence[Export]) -> dict[str, range]:
+    return {key: range(x.start, exports[-1].lengths[key].stop) for key, x in exports[0].lengths.items()}
+
+
+def _length_parameters(export: Export) -> str:
+    return "".join(f" int {x}," for x in export.lengths)
+
+
+def _limits(name: str, lengths: dict[str, range]) -> str:
+    limits = (f"{name}_least_{key} = {x[0]}, {name}_most_{key} = {x[-1]}" for key, x in lengths.items())
+    return f"enum {{ {_listed(limits)} }};"
+
+
+def _bytes_at(export: Export, name: str) -> str:
+    def span(x: Tensor) -> str:
+        if not x.strides:
+            return _expression(math.prod(x.sizes, start=x.dtype.size), "size_t")
+        steps = (
+            f"({_expression(size, 'size_t')} - 1) * {_expression(stride, 'size_t')}"
+            for size, stride in zip(x.sizes, x.strides, strict=True)
+        )
+        return f"{x.dtype.size} * (1 + {' + '.join(steps)})"
+
+    return (
+        _template("bytes_at.h.in")
+        .substitute(
+            name=name,
+            parameters=_length_parameters(export).rstrip(","),
+            sizes=",\n      ".join(map(span, export.tensors)),
+        )
+        .rstrip()
+    )
+
+
+def _expression(size: int | Size, kind: str) -> str:
+    if isinstance(size, int):
+        return _size(size)
+    return " * ".join([*(f"({kind}){x}" for x in size.extents), _size(size.factor)]).removesuffix(" * 1u")
 
 
 def _for_frozen_weights(
@@ -170,13 +215,18 @@ def _prepare_text(exports: Sequence[Export], name: str, packing: list[str], libr
 
 def example_text(export: Export, name: str) -> str:
     def size(number: str) -> str:
-        whole, row = f"{name}_bytes[{number}]", f"{name}_row_bytes[{number}]"
-        return f"{row} ? rows * {row} : {whole}" if export.rows else whole
+        return (
+            f"{name}_bytes_at({_listed([number, *export.lengths])})"
+            if export.lengths
+            else f"{name}_bytes[{number}]"
+        )
 
-    rows = [
-        f'const int rows = std::getenv("ROWS") ? std::atoi(std::getenv("ROWS")) : {name}_most_rows;',
-        f'require(rows >= {name}_least_rows && rows <= {name}_most_rows, "ROWS", "is out of range");',
-    ]
+    def read(length: str) -> Iterator[str]:
+        variable, least, most = f'"{length.upper()}"', f"{name}_least_{length}", f"{name}_most_{length}"
+        yield f"const int {length} = std::getenv({variable}) ? std::atoi(std::getenv({variable})) : {most};"
+        yield f'require({length} >= {least} && {length} <= {most}, {variable}, "is out of range");'
+
+    variables = " ".join(f"{x.upper()}=33" for x in export.lengths)
     tensors = {x.name: f"tensors[{number}]" for number, x in enumerate(export.tensors)}
     weights = _listed(tensors.pop(x.name) for x in export.weight_tensors)
     return _template("example.cu.in").substitute(
@@ -184,11 +234,10 @@ def example_text(export: Export, name: str) -> str:
         capability=export.capability,
         files=" ".join(f"{x.name}.bin" for x in export.tensors),
         prepare=f'  check({name}_prepare(&kernel, {weights}, 0), "preparing");\n' if weights else "",
-        arguments=_listed([*tensors.values(), *([ROWS] if export.rows else [])]),
-        rows=f"\n{_indented(rows)}" if export.rows else "",
-        rows_note="\n// M is the most that the kernels take, or else:  ROWS=33 ./example"
-        if export.rows
-        else "",
+        arguments=_listed([*tensors.values(), *export.lengths]),
+        lengths="".join(f"\n  {line}" for x in export.lengths for line in read(x)),
+        lengths_note=variables
+        and f"\n// The lengths are the most that it takes, or else:  {variables} ./example",
         input_bytes=size("n"),
         output_bytes=size("count - 1"),
     )
@@ -220,8 +269,8 @@ def _launch(name: str, number: int, launch: Launch, places: list[str]) -> Iterat
     yield f"  {storage} unsigned sizes[] = {{{sizes}}}; /* grid, block, shared, cluster, overlap */"
     yield f"  void* arguments[{len(launch.arguments)}];"
     for place, x in enumerate(launch.arguments):
-        if x == ROWS:
-            yield f"  arguments[{place}] = &{ROWS};"
+        if x in (ROWS, KEYS):
+            yield f"  arguments[{place}] = &{x};"
         elif isinstance(x, str):
             yield f"  arguments[{place}] = &addresses[{places.index(x)}];"
         else:
@@ -237,15 +286,13 @@ def _launch(name: str, number: int, launch: Launch, places: list[str]) -> Iterat
 
 
 def _encoding(spec: TensorMap, target: str, address: str) -> Iterator[str]:
-    def array(kind: str, name: str, values: Iterable[int]) -> str:
+    def array(kind: str, name: str, values: Sequence[int | Size]) -> str:
+        if any(isinstance(x, Size) for x in values):
+            return f"  const {kind} {name}[] = {{{_listed(_expression(x, kind) for x in values)}}};"
         return f"  static const {kind} {name}[] = {{{_listed(values)}}};"
 
     yield "{"
-    if spec.rows_dimension is None:
-        yield array("cuuint64_t", "shape", spec.shape)
-    else:
-        shape = (f"(cuuint64_t){ROWS}" if n == spec.rows_dimension else x for n, x in enumerate(spec.shape))
-        yield f"  const cuuint64_t shape[] = {{{_listed(shape)}}};"
+    yield array("cuuint64_t", "shape", spec.shape)
     yield array("cuuint64_t", "strides", spec.byte_strides)
     yield array("cuuint32_t", "steps", spec.steps)
     if spec.window:

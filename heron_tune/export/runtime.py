@@ -12,31 +12,36 @@ from heron_tune.measure.gpu.driver import CudaError, DeviceMemory, checked, cu
 from heron_tune.measure.gpu.launch import Call, LoadedKernel
 from heron_tune.measure.gpu.probe import all_gpus, find_gpu
 from heron_tune.schedules.errors import InputError, JobError
+from heron_tune.schedules.kernel import KEYS, ROWS
+from heron_tune.schedules.ops.problem import places_of_lengths
 
 from . import phases
 from .frameworks import AnyFramework, framework_of
-from .manifest import ALIGNMENT, Export, read_exports, shape_text
+from .manifest import ALIGNMENT, Export, layout_text, length_name, read_exports, shape_text
 from .workspaces import ZeroedMemory, beside_any_capture, is_capturing, scratch_and_counters, timeline_of
 
 MOST_BOUND = 4096  # sets of addresses whose launches are kept ready
-MOST_ROW_COUNTS = 4096  # values of a run-time M whose calls are kept ready
+MOST_LENGTHS = 4096  # run-time lengths whose calls are kept ready
 NONE = None, 0  # no scratch, and no owner of it
 
 
 class TunedKernel:
     """`kernel(*inputs, out=None)` puts one call on the current stream, and returns the output."""
 
-    def __init__(self, export: Export, held: "HeldWeights | None" = None, rows: int = 0) -> None:
-        """With `held`, the calls take the inputs that are not weights. `rows` is a run-time M."""
-        self._export, self._weights, self._rows = phases.prepared(export) if held else export, held, rows
+    def __init__(
+        self, export: Export, held: "HeldWeights | None" = None, rows: int = 0, keys: int = 0
+    ) -> None:
+        """With `held`, the calls take the inputs that are not weights. The rest are run-time lengths."""
+        self._export, self._weights = phases.prepared(export) if held else export, held
+        self._rows, self._keys = rows, keys
         self._held = held.addresses(export) if held else []  # they come before a call's own tensors
-        self._tensors = self._export.tensors_at(rows)[len(self._held) :]
+        self._tensors = self._export.tensors_at(rows, keys)[len(self._held) :]
         self._inputs = len(self._tensors) - 1
         self._frameworks: dict[type, AnyFramework] = {}
         self._residents: dict[int, Resident] = {}
 
     def __repr__(self) -> str:
-        *inputs, output = (f"{x.name}: {x.dtype.storage}{shape_text(x)}" for x in self._tensors)
+        *inputs, output = (f"{x.name}: {layout_text(x)}" for x in self._tensors)
         return f"<{self._export.problem}: ({', '.join(inputs)}) -> {output.partition(': ')[2]}>"
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
@@ -51,7 +56,7 @@ class TunedKernel:
         out = framework.new_output(inputs[0]) if out is None else out
         addresses = framework.addresses((*inputs, out), gpu, stream)
         _owner, scratch = framework.new_scratch(inputs[0], here.scratch.bytes) if here.scratch.bytes else NONE
-        here.launch(self._held + addresses, stream, scratch, False, self._rows)
+        here.launch(self._held + addresses, stream, scratch, False, self._rows, self._keys)
         return out
 
     def prepare(self, *weights: Any) -> "TunedKernel":
@@ -81,17 +86,21 @@ class TunedKernel:
 
 
 class KernelTable(TunedKernel):
-    """The kernels of a range of M. A call takes M from its first input, and runs the kernel for that."""
+    """Kernels with run-time lengths. A call takes those from its inputs, and runs the kernel for its rows."""
 
     def __init__(self, exports: Sequence[Export], held: "HeldWeights | None" = None) -> None:
         super().__init__(exports[-1], held)
         self._exports = exports
-        self._by_rows: dict[int, TunedKernel] = {}
-        self.rows = range(exports[0].rows[0], exports[-1].rows[-1] + 1)
+        self._by_lengths: dict[tuple[int, int], TunedKernel] = {}
+        self.rows, self.keys = range(exports[0].rows.start, exports[-1].rows.stop), exports[0].keys
+        self._places = places_of_lengths(self._tensors)
+        known = list(filter(None, self._places))
+        self._look_at = *known[0], *known[-1]  # one place twice if there is one length, which saves a loop
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
+        first, down, second, across = self._look_at
         try:
-            kernel = self._by_rows[inputs[0].shape[0]]
+            kernel = self._by_lengths[inputs[first].shape[down], inputs[second].shape[across]]
         except (AttributeError, LookupError, TypeError):
             kernel = self._kernel_for(inputs)
         return kernel(*inputs, out=out)
@@ -103,21 +112,37 @@ class KernelTable(TunedKernel):
     def _kernel_for(self, inputs: Sequence[Any]) -> TunedKernel:
         if len(inputs) != self._inputs:
             raise self._wrong_count(inputs)
-        first, wanted = inputs[0], self._tensors[0]
-        shape = framework_of(type(first))(self._tensors).shape_of(first)
-        if tuple(shape[1:]) != wanted.shape[1:]:
-            raise InputError(f"{wanted.name} must have shape {shape_text(wanted)}, not {list(shape)}")
-        if (rows := shape[0]) not in self.rows:
-            raise InputError(
-                f"{wanted.name} has {rows} rows, and this export is for M from {self.rows[0]} to "
-                f"{self.rows[-1]}; tune and export a wider range"
-            )
-        if not (kernel := self._by_rows.get(rows)):
-            if len(self._by_rows) >= MOST_ROW_COUNTS:
-                self._by_rows.clear()
-            export = next(x for x in self._exports if rows in x.rows)
-            kernel = self._by_rows[rows] = TunedKernel(export, self._weights, rows)
+        of_rows, of_keys = self._places
+        rows, keys = (
+            self._length(inputs, of_rows, ROWS, self.rows),
+            self._length(inputs, of_keys, KEYS, self.keys),
+        )
+        if not (kernel := self._by_lengths.get(lengths := (rows or keys, keys or rows))):
+            if len(self._by_lengths) >= MOST_LENGTHS:
+                self._by_lengths.clear()
+            export = next(x for x in self._exports if rows in x.rows or not rows)
+            kernel = self._by_lengths[lengths] = TunedKernel(export, self._weights, rows, keys)
         return kernel
+
+    def _length(
+        self, inputs: Sequence[Any], place: tuple[int, int] | None, extent: str, allowed: range
+    ) -> int:
+        if not place:
+            return 0
+        given, wanted, axis = inputs[place[0]], self._tensors[place[0]], place[1]
+        shape = list(framework_of(type(given))([wanted]).shape_of(given))
+        if (
+            len(shape) != len(wanted.shape)
+            or (*shape[:axis], wanted.shape[axis], *shape[axis + 1 :]) != wanted.shape
+        ):
+            raise InputError(f"{wanted.name} must have shape {shape_text(wanted)}, not {shape}")
+        if shape[axis] not in allowed:
+            name = length_name(wanted, extent)
+            raise InputError(
+                f"{wanted.name} has {shape[axis]} {'rows' if name == 'M' else name}, and this export is for "
+                f"{name} from {allowed[0]} to {allowed[-1]}; tune and export a wider range"
+            )
+        return shape[axis]
 
 
 class HeldWeights:
@@ -148,7 +173,7 @@ def load_export(folder: Path) -> TunedKernel:
     obstacles = [neediest.obstacle(gpu.hardware) for gpu in all_gpus()]
     if all(obstacles):
         raise InputError(f"{folder}: {obstacles[0]}; tune and export it for that GPU")
-    return KernelTable(exports) if exports[0].rows else TunedKernel(exports[0])
+    return KernelTable(exports) if exports[0].lengths else TunedKernel(exports[0])
 
 
 @functools.cache
@@ -182,19 +207,25 @@ class Resident:
             self._memory = _zeroed_memory(gpu)  # now, before the caller's allocator has filled the card
 
     def launch(
-        self, addresses: Sequence[int], stream: int, scratch: int = 0, vetted: bool = False, rows: int = 0
+        self,
+        addresses: Sequence[int],
+        stream: int,
+        scratch: int = 0,
+        vetted: bool = False,
+        rows: int = 0,
+        keys: int = 0,
     ) -> None:
         """`scratch` is the address of `self.scratch.bytes` that this call may use, if the caller has any.
 
         With `vetted`, the caller answers for the tensors' alignment and for their not overlapping.
-        `rows` is the value of a run-time M.
+        `rows` and `keys` are the run-time lengths.
         """
         try:
             with self._lock:
                 if int(cu.cuCtxGetCurrent()[1] or 0) == self._handle:
-                    return self._launch(addresses, stream, scratch, vetted, rows)
+                    return self._launch(addresses, stream, scratch, vetted, rows, keys)
                 with self._current():
-                    return self._launch(addresses, stream, scratch, vetted, rows)
+                    return self._launch(addresses, stream, scratch, vetted, rows, keys)
         except CudaError as error:
             raise JobError(f"could not launch the kernel of {self._export.problem}: {error}") from None
 
@@ -216,20 +247,28 @@ class Resident:
             raise JobError(f"could not prepare the weights of {self._export.problem}: {error}") from None
         return owner, output
 
-    def _launch(self, addresses: Sequence[int], stream: int, scratch: int, vetted: bool, rows: int) -> None:
+    def _launch(
+        self, addresses: Sequence[int], stream: int, scratch: int, vetted: bool, rows: int, keys: int
+    ) -> None:
         if self.scratch.bytes and not scratch:
             scratch = self._kept_for(("scratch", timeline_of(stream)), self.scratch.bytes)
         counters = self._counters.bytes and self._kept_for(timeline_of(stream), self._counters.bytes)
-        key = stream, scratch, counters, rows, *addresses
+        key = stream, scratch, counters, rows, keys, *addresses
         if not (calls := self._bound.get(key)):
-            if (allowed := self._export.rows) and rows not in allowed:
-                raise InputError(f"this kernel is for M from {allowed[0]} to {allowed[-1]}, not {rows}")
+            for extent, allowed in self._export.lengths.items():
+                if (given := rows if extent == ROWS else keys) not in allowed:
+                    name = length_name(self._export.tensors[-1], extent)
+                    raise InputError(
+                        f"this kernel is for {name} from {allowed[0]} to {allowed[-1]}, not {given}"
+                    )
             if not vetted:
-                self._vet(addresses, rows)
+                self._vet(addresses, rows, keys)
             if len(self._bound) >= MOST_BOUND:
                 self._bound.clear()
             tensors = {x.name: address for x, address in zip(self._export.tensors, addresses, strict=True)}
-            bound = self._kernel.bind(tensors | self.scratch.at(scratch) | self._counters.at(counters), rows)
+            bound = self._kernel.bind(
+                tensors | self.scratch.at(scratch) | self._counters.at(counters), rows, keys
+            )
             calls = self._bound[key] = [call.on(cu.CUstream(stream)) for call in bound]
         for call in calls:
             call.again()
@@ -239,8 +278,10 @@ class Resident:
             self._kept[user] = self._memory.take(size)
         return self._kept[user]
 
-    def _vet(self, addresses: Sequence[int], rows: int) -> None:
-        *inputs, (output, start) = pairs = list(zip(self._export.tensors_at(rows), addresses, strict=True))
+    def _vet(self, addresses: Sequence[int], rows: int, keys: int) -> None:
+        *inputs, (output, start) = pairs = list(
+            zip(self._export.tensors_at(rows, keys), addresses, strict=True)
+        )
         for tensor, address in pairs:
             if not address or address % ALIGNMENT:
                 name = "out" if tensor is output else tensor.name

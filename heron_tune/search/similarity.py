@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from heron_tune.schedules.ops.attention.operator import Attention
 from heron_tune.schedules.ops.custom.definition import Definition
 from heron_tune.schedules.ops.custom.operator import Custom
 from heron_tune.schedules.task import Task
@@ -36,6 +37,9 @@ def _coordinates(tasks: Sequence[Task]) -> tuple[NDArray[np.float64], NDArray[np
 
 
 def _types(task: Task) -> str:
+    if isinstance(task.operator, Attention):
+        variant = task.operator.variant(task.problem)
+        return f"{task.problem.in_dtype.name} {task.problem.args[-1]} {variant.band} {len(variant.others)}"
     return f"{task.problem.in_dtype.name} {task.problem.weight_dtype} {task.problem.scales}"
 
 
@@ -48,6 +52,9 @@ def _distances_from(place: int, sizes: NDArray[np.float64], kinds: NDArray[np.st
 @functools.lru_cache(maxsize=4096)
 def _sizes(task: Task) -> list[float]:
     """For a GEMM these go as N, M and K: the work for each byte of either operand and of the output."""
+    if isinstance(task.operator, Attention):  # the keys, the rows that share them, and how many such sets
+        batch, heads, kv_heads, queries, keys, _ = task.problem.numbers
+        return [keys, queries * heads / kv_heads, batch * kv_heads]
     tensors = task.tensors
     named = {tensor.name: tensor for tensor in tensors}  # a user's operands may come in any order
     operands = named.get("A", tensors[0]), named.get("B", tensors[1])

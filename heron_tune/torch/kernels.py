@@ -12,7 +12,7 @@ from heron_tune.export.runtime import resident
 from heron_tune.export.stock import stocked
 from heron_tune.measure.gpu.probe import NoGpuError, find_gpu
 from heron_tune.schedules.hardware import Hardware
-from heron_tune.schedules.ops.problem import Problem
+from heron_tune.schedules.ops.problem import Problem, places_of_lengths
 from heron_tune.schedules.task import Task
 from heron_tune.store.library import Library
 from heron_tune.store.logs import Record
@@ -20,6 +20,7 @@ from heron_tune.trial import Candidate
 
 # It takes the inputs and the output, and checks nothing: each must be aligned, and laid out as it expects.
 # One that takes M at run time counts the output's rows, and raises InputError if they are out of its range.
+# Attention takes its run-time lengths from Q and K, which must then be [B, H, S, D] views.
 Kernel: TypeAlias = Callable[[Sequence[Any], Any], None]
 
 
@@ -54,7 +55,9 @@ def _on(hardware: Hardware, record: Record) -> Candidate:
 def kernel_of(candidate: Candidate, device: Any) -> Kernel:
     """Raises InputError or JobError if the candidate cannot be built or loaded."""
     here = resident(export := stocked(candidate), device.index)
-    row = math.prod(export.tensors[-1].shape[1:]) if export.rows else 0  # elements
+    result = export.tensors[-1]
+    row = math.prod(result.shape[1:]) if result.follows_rows else 0  # elements
+    of_queries, of_keys = (None, None) if row else places_of_lengths(export.tensors)
     launch, scratch_bytes, index = here.launch, here.scratch.bytes, device.index
     current_stream = torch._C._cuda_getCurrentRawStream
 
@@ -62,8 +65,11 @@ def kernel_of(candidate: Candidate, device: Any) -> Kernel:
         addresses = [x.data_ptr() for x in inputs]
         addresses.append(output.data_ptr())
         scratch = output.new_empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None
-        rows = row and output.numel() // row
-        launch(addresses, current_stream(index), 0 if scratch is None else scratch.data_ptr(), True, rows)
+        rows = inputs[of_queries[0]].shape[of_queries[1]] if of_queries else row and output.numel() // row
+        keys = inputs[of_keys[0]].shape[of_keys[1]] if of_keys else 0
+        launch(
+            addresses, current_stream(index), 0 if scratch is None else scratch.data_ptr(), True, rows, keys
+        )
 
     return kernel
 

@@ -23,7 +23,7 @@ Arguments: TypeAlias = dict[Var, Pointer | MappedTensor | int]
 def run_program(program: Program, inputs: Arrays, helpers: Helpers) -> Array:
     """Returns the output, which starts out poisoned. Run-time lengths are those of the inputs."""
     tensors = program.task.tensors
-    lengths = lengths_of(tensors, (inputs[x.name].shape for x in tensors[:-1]))
+    lengths = lengths_of(tensors, [inputs[x.name].shape for x in tensors[:-1]])
     *given, output = (x.at(*lengths) for x in tensors)
     launches = [x.at(*lengths) for x in program.all_launches]
     memories = {x.name: Memory(x.name, x.bytes) for x in (*given, output)}

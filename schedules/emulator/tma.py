@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..dtypes import Array
-from ..kernel import TensorMap, Window
+from ..kernel import TensorMap, Window, sizes_at
 from .memory import Fault, Memory, Pointer
 
 LARGEST_BOX = 256
@@ -42,7 +42,7 @@ class MappedTensor:
 
     def _covered(self, where: Sequence[int]) -> tuple[Pointer, Any]:
         spec = self.spec
-        if any(x * spec.dtype.size % 16 for x in (where[0], *spec.strides[1:])):
+        if any(x * spec.dtype.size % 16 for x in (where[0], *sizes_at(spec.strides[1:]))):
             raise Fault("a TMA box is misaligned in its tensor")
         across, *down = np.indices(spec.box, sparse=True)[::-1]
         if spec.window:
@@ -57,7 +57,7 @@ class MappedTensor:
     def _windows(self, window: Window, where: Sequence[int], carry: Any) -> list[Any]:
         """Pixels and images, for each of the windows that lie `carry` after the first."""
         rank, pixel = len(window.steps), []
-        sides = zip(window.lower, window.upper, window.steps, self.spec.shape[1:], strict=False)
+        sides = zip(window.lower, window.upper, window.steps, sizes_at(self.spec.shape[1:]), strict=False)
         for (lower, upper, step, size), start, tap in zip(sides, where, where[rank + 1 :], strict=False):
             corners = range(lower, size + upper, step)
             if start not in corners or tap < 0:

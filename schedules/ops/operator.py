@@ -139,7 +139,7 @@ class Operator(ABC):
         if rows := problem.rows:
             most, more = (self.tensors(problem.at_rows(x)) for x in (rows[-1], rows.stop))
             return [
-                dataclasses.replace(x, follows_rows=True, extents=(ROWS, *[""] * (len(x.shape) - 1)))
+                dataclasses.replace(x, extents=(ROWS, *[""] * (len(x.shape) - 1)))
                 if x.shape != y.shape
                 else x
                 for x, y in zip(most, more, strict=True)

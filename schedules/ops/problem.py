@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
 
@@ -195,9 +195,13 @@ class Tensor:
     shape: Shape
     dtype: DType
     spread: float = 1.0  # standard deviation of the test data
-    follows_rows: bool = False  # whether its first extent is a run-time M, of which `shape` has the most
     extents: tuple[str, ...] = ()  # if any follows a run-time length: ROWS, KEYS or "" for each
     strides: tuple[int | Size, ...] = ()  # elements
+
+    @property
+    def follows_rows(self) -> bool:
+        """Whether its first extent is a run-time M."""
+        return self.extents[:1] == (ROWS,)
 
     @property
     def sizes(self) -> tuple[int | Size, ...]:
@@ -217,10 +221,14 @@ class Tensor:
         return sizes_at(self.all_strides, *lengths_of([self], [self.shape]))
 
     @property
+    def dense_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.size
+
+    @property
     def bytes(self) -> int:
         """From its first element to its last, with any gaps."""
         if not self.strides:
-            return math.prod(self.shape) * self.dtype.size
+            return self.dense_bytes
         return (
             1 + sum((n - 1) * step for n, step in zip(self.shape, self.steps, strict=True))
         ) * self.dtype.size
@@ -235,9 +243,15 @@ class Tensor:
         return np.ndarray(self.shape, self.dtype.numpy, memory, 0, [x * self.dtype.size for x in self.steps])
 
 
-def lengths_of(tensors: Iterable[Tensor], shapes: Iterable[Sequence[int]]) -> tuple[int, int]:
-    """The run-time rows and keys of a call whose tensors have these shapes. The first to have one decides."""
-    found: dict[str, int] = {}
-    for tensor, shape in zip(tensors, shapes, strict=False):
-        found = dict(zip(tensor.extents, shape, strict=False)) | found
-    return found.get(ROWS, 0), found.get(KEYS, 0)
+def places_of_lengths(tensors: Sequence[Tensor]) -> list[tuple[int, int] | None]:
+    """For ROWS and for KEYS, the first tensor that has that run-time length, and along which axis."""
+    return [
+        next(((place, x.extents.index(name)) for place, x in enumerate(tensors) if name in x.extents), None)
+        for name in (ROWS, KEYS)
+    ]
+
+
+def lengths_of(tensors: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> tuple[int, int]:
+    """The run-time rows and keys of a call whose tensors have these shapes, or 0 for one that is fixed."""
+    rows, keys = (shapes[x[0]][x[1]] if x else 0 for x in places_of_lengths(tensors))
+    return rows, keys

@@ -14,7 +14,7 @@ from heron_tune.measure.build.nvrtc import include_folder
 from heron_tune.measure.gpu.probe import find_gpu
 from heron_tune.schedules.dtypes import FLOAT16, INT32
 from heron_tune.schedules.families import plans_for
-from heron_tune.schedules.kernel import ROWS, Kernel, Launch, Prepare, RowTiles, TensorMap
+from heron_tune.schedules.kernel import ROWS, Kernel, Launch, Prepare, RowTiles, Size, TensorMap
 from heron_tune.schedules.ops.problem import Tensor
 from heron_tune.schedules.task import Task
 from heron_tune.schedules.testdata import make_test_data
@@ -33,9 +33,9 @@ LAUNCHES = [
 
 
 def made_up(least, most, tile, blocks, packs):
-    a, b = Tensor("A", (most, 16), FLOAT16, follows_rows=True), Tensor("B", (8, 16), FLOAT16)
-    out, threads = Tensor("dense", (most, 8), FLOAT16, follows_rows=True), (32, 1, 1)
-    rows_of_a = TensorMap("A", FLOAT16, (16, most), (1, 16), (8, 16), rows_dimension=1)
+    a, b = Tensor("A", (most, 16), FLOAT16, extents=(ROWS, "")), Tensor("B", (8, 16), FLOAT16)
+    out, threads = Tensor("dense", (most, 8), FLOAT16, extents=(ROWS, "")), (32, 1, 1)
+    rows_of_a = TensorMap("A", FLOAT16, (16, Size(1, (ROWS,))), (1, 16), (8, 16))
     arguments = ROWS, *(("A", "B_packed") if packs else (rows_of_a, "B")), "dense"
     launch = Launch(f"rows_{most}", arguments, (blocks, 1, 1), threads, 0, row_tiles=RowTiles(tile, 2))
     prepare = Prepare(Launch("pack_weights", ("B", "B_packed"), (1, 1, 1), threads, 0), "B_packed", 256)

@@ -13,21 +13,26 @@ from .driver import DeviceMemory, checked, cu, open_device
 from .launch import LoadedKernel
 
 
-def launch_alone(ordinal: int, task: Task, kernel: Kernel, calls: int = 1, rows: int = 0) -> None:
+def launch_alone(
+    ordinal: int, task: Task, kernel: Kernel, calls: int = 1, rows: int = 0, keys: int = 0
+) -> None:
     """Each tensor has an allocation of its own, so that a tool knows where it ends.
 
-    A run-time M is `rows`, or else the most that it may be.
+    Run-time lengths are `rows` and `keys`, or else the most that they may be.
     """
     open_device(ordinal)
-    if task.problem.rows:
-        rows = rows or task.problem.rows[-1]
-        task = Task(task.problem.at_rows(rows), task.hardware)
+    rows, keys = (
+        most and (given or most) for given, most in zip((rows, keys), task.problem.most, strict=True)
+    )
+    task = Task(task.problem.at(rows, keys), task.hardware)
     tensors = {x.name: DeviceMemory(x.bytes, fill=0x30) for x in task.tensors}
-    for name, values in task.operator.structured_inputs(task.problem, np.random.default_rng(0)).items():
-        tensors[name].write(values)
+    given = task.operator.structured_inputs(task.problem, np.random.default_rng(0))
+    for x in (x for x in task.tensors if x.name in given):
+        x.view(memory := np.zeros(x.bytes, np.uint8))[...] = given[x.name]
+        tensors[x.name].write(memory)
     loaded = LoadedKernel(kernel)
     (addresses,) = loaded.prepared([{name: x.address for name, x in tensors.items()}], cu.CUstream(0))
-    for launch in loaded.bind(addresses, rows) * calls:
+    for launch in loaded.bind(addresses, rows, keys) * calls:
         launch(cu.CUstream(0))
     checked(cu.cuCtxSynchronize())
 

@@ -3,20 +3,20 @@
 import functools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from heron_tune.schedules.errors import JobError
 from heron_tune.schedules.hardware import Hardware
 from heron_tune.schedules.kernel import Kernel
 from heron_tune.schedules.task import Task
-from heron_tune.schedules.testdata import TestData, make_test_data, one_period
+from heron_tune.schedules.testdata import TestData, data_at, lengths_text, make_test_data, one_period
 from heron_tune.trial import Cause, Failure, Outcome
 
 from .driver import DeviceMemory, checked, cu, open_device
 from .launch import LoadedKernel
 from .references import StoredData
-from .tensors import TensorSets, reference_bytes, set_bytes, tool
+from .tensors import TensorSets, reference_bytes, set_bytes, shorter_calls, tool
 from .timing import Graph, Stopwatch, Timing
 
 TRIAL_REPLAY, RACE_REPLAY = 300e-6, 1.5e-3  # seconds that one replay of a fast kernel should take
@@ -52,7 +52,8 @@ def least_bytes(task: Task) -> int:
 
 
 def _bench_bytes(task: Task, sets: int = 1) -> int:
-    return sets * set_bytes(task) + reference_bytes(task)
+    shorter = sum(set_bytes(x) + reference_bytes(task) for x in shorter_calls(task).values())
+    return sets * set_bytes(task) + reference_bytes(task) + shorter
 
 
 def _sweep_bytes(hardware: Hardware) -> int:
@@ -125,7 +126,12 @@ class Bench:
         self._best = math.inf
         sets = _sets_for(task, options, free)
         self._most_calls = sets if options.cold else MAX_CALLS
-        self.tensors = TensorSets(task, data or make_test_data(one_period(task)), sets)
+        data = data or make_test_data(one_period(task))
+        self.tensors = TensorSets(task, data, sets)
+        self._shorter = {
+            lengths: TensorSets(call, data_at(task, data, *lengths), 1)
+            for lengths, call in shorter_calls(task).items()
+        }
         self.bytes = _bench_bytes(task, sets)
         self._device.warm_up()
 
@@ -137,11 +143,14 @@ class Bench:
         return min(_calls_in(replay_seconds, self._task, self._options), self._most_calls)
 
     def graph(self, kernel: LoadedKernel, calls: int, rows: int = 0) -> Graph:
-        """A run-time M is `rows`, or else the most that it may be."""
-        rows = rows or (self._task.problem.rows or [0])[-1]
+        """Run-time lengths are the most that they may be, unless M is `rows`."""
+        most_rows, keys = self._task.problem.most
+        return self._graph(kernel, calls, self.tensors, rows or most_rows, keys)
+
+    def _graph(self, kernel: LoadedKernel, calls: int, tensors: TensorSets, rows: int, keys: int) -> Graph:
         # With a cold cache, a packed copy of frozen weights must have left L2 before a call reads it again.
-        sets = kernel.prepared(self.tensors.addresses[:calls], self.stream, _sweep_bytes(self._task.hardware))
-        bound = [kernel.bind(addresses, rows) for addresses in sets]
+        sets = kernel.prepared(tensors.addresses[:calls], self.stream, _sweep_bytes(self._task.hardware))
+        bound = [kernel.bind(addresses, rows, keys) for addresses in sets]
 
         def enqueue() -> None:
             for index in range(calls):
@@ -170,9 +179,9 @@ class Bench:
         once = self.graph(loaded, 1)
         if fault := self.fault(once):
             return _wrong(fault)
-        for rows in kernel.edges_of(self._task.problem.rows):
-            if fault := self.fault(self.graph(loaded, 1, rows), rows):
-                return _wrong(f"at M = {rows}, {fault}")
+        for lengths, fault in self._shorter_faults(kernel, loaded):
+            if fault:
+                return _wrong(f"at {lengths_text(self._task, *lengths)}, {fault}")
         (timing,) = self.time([once], 1, 3)
         if timing.seconds < ROUGHLY_TIMED * self._best + 20 * LAUNCH_SECONDS:
             calls = self._calls(TRIAL_REPLAY)
@@ -183,6 +192,19 @@ class Bench:
             (timing,) = self.time([replay], calls, self._options.rounds)
         self._best = min(self._best, timing.seconds)
         return Outcome(timing.seconds, timing.spread)
+
+    def _shorter_faults(
+        self, kernel: Kernel, loaded: LoadedKernel
+    ) -> Iterator[tuple[tuple[int, int], str | None]]:
+        """What is wrong at each of some run-time lengths below the most."""
+        if self._task.tensors[-1].follows_rows:
+            for rows in kernel.edges_of(self._task.problem.rows):
+                yield (rows, 0), self.fault(self.graph(loaded, 1, rows), rows)
+        for lengths, tensors in self._shorter.items():
+            replay = self._graph(loaded, 1, tensors, *lengths)
+            tensors.poison_output(self.stream)
+            replay()
+            yield lengths, tensors.fault(self.stream)
 
 
 def _wrong(fault: str) -> Outcome:

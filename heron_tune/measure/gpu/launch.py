@@ -82,10 +82,10 @@ class LoadedKernel:
             checked(cu.cuStreamSynchronize(stream))
         return [{**x, prepare.packed: copy.address} for x, copy in zip(sets, itertools.cycle(copies))]
 
-    def bind(self, tensors: Mapping[str, int], rows: int = 0) -> list[Call]:
-        """The launches of one call on the tensors at these addresses. `rows` is a run-time M."""
+    def bind(self, tensors: Mapping[str, int], rows: int = 0, keys: int = 0) -> list[Call]:
+        """The launches of one call on the tensors at these addresses, with these run-time lengths."""
         addresses = {**tensors, **{name: memory.address for name, memory in self._workspaces.items()}}
-        return [self._call(x.at(rows) if rows else x, addresses) for x in self._kernel.launches]
+        return [self._call(x.at(rows, keys) if rows or keys else x, addresses) for x in self._kernel.launches]
 
     def _call(self, launch: Launch, addresses: Mapping[str, int]) -> Call:
         def pack(argument: str | int | TensorMap) -> Any:

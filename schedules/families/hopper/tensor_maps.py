@@ -11,7 +11,7 @@ from ...dag import Axis, Dimension, Fold, Linear, Operand
 from ...dag.access import Access
 from ...dag.axes import row_major
 from ...dtypes import DType
-from ...kernel import TensorMap, Window
+from ...kernel import ROWS, Size, TensorMap, Window
 from ...lowering.layout import CHUNK
 from ...task import Task
 from .wgmma import PANEL_ROW
@@ -190,7 +190,11 @@ class Im2col:
 
 def following_rows(task: Task, matrix: TensorMap) -> TensorMap:
     """Of A or of the output, whose rows may be given at run time."""
-    return replace(matrix, rows_dimension=1) if task.problem.rows else matrix
+    return (
+        replace(matrix, shape=(matrix.shape[0], Size(1, (ROWS,)), *matrix.shape[2:]))
+        if task.problem.rows
+        else matrix
+    )
 
 
 def tma_view_of(x: Operand) -> Tiled | Im2col | None:

@@ -136,7 +136,7 @@ class Attention(Operator):
         """The gaps of strided tensors are never read, nor are keys that the band hides from every query."""
         (low, high), (queries, keys) = self.variant(problem).band, problem.numbers[3:5]
         seen = max((keys if high is None else min(queries + high, keys)) - max(low or 0, 0), 0)
-        sizes = {x.name: math.prod(x.shape) * x.dtype.size for x in self.tensors(problem)}
+        sizes = {x.name: x.dense_bytes for x in self.tensors(problem)}
         return sum(size * seen // keys if name in ("K", "V") else size for name, size in sizes.items())
 
     def independent_arguments(self, problem: Problem) -> tuple[str, ...]:
@@ -222,13 +222,8 @@ class Attention(Operator):
         output, largest_score = attend(variant, q, k, v, inputs)
         largest_dot = _longest_row(q) * _longest_row(k) * abs(_slope(variant.score))
         in_float32 = 1e-5 + (largest_score + largest_dot) * 2**-22 + self.terms(problem) * 2**-27
-        order = variant.orders[-1]
-        output = output.transpose(["BHSD".index(x) for x in _completed(order)]).reshape(
-            self.shapes(problem)[-1]
-        )
-        return np.ascontiguousarray(output), (problem.in_dtype.rounding + in_float32) * _longest_row(
-            v[..., None]
-        )
+        tolerance = (problem.in_dtype.rounding + in_float32) * _longest_row(v[..., None])
+        return np.ascontiguousarray(_from_bhsd(output, variant.orders[-1])), tolerance
 
 
 def in_order(order: str, bhsd: Sequence[T]) -> tuple[T, ...]:
@@ -245,6 +240,11 @@ def _completed(order: str) -> str:
 
 def _as_bhsd(values: Array, order: str) -> Array:
     return values[(None,) * (4 - len(order))].transpose([_completed(order).index(x) for x in "BHSD"])
+
+
+def _from_bhsd(values: Array, order: str) -> Array:
+    moved = values.transpose(["BHSD".index(x) for x in _completed(order)])
+    return moved.reshape(moved.shape[-len(order) :])
 
 
 def _longest_row(values: Array) -> float:
