@@ -56,6 +56,9 @@ def _sizes(task: Task) -> list[float]:
         batch, heads, kv_heads, queries, keys, _ = task.problem.numbers
         return [keys, queries * heads / kv_heads, batch * kv_heads]
     tensors = task.tensors
+    if task.operator.is_chain:  # the length of a row decides more than their number does
+        columns = task.operator.terms(task.problem)
+        return [columns, columns, task.flops / columns]
     named = {tensor.name: tensor for tensor in tensors}  # a user's operands may come in any order
     operands = named.get("A", tensors[0]), named.get("B", tensors[1])
     return [max(task.flops, 1) / tensor.bytes for tensor in (*operands, tensors[-1])]
@@ -71,6 +74,8 @@ def _operator_kind(task: Task) -> str:
 def _built_in_like(definition: Definition) -> str:
     """The built-in operator that reads its operands most as a user's own does."""
     term, spatial = definition.terms[0], set(range(len(definition.spatial)))
+    if definition.combiners:
+        return "softmax"
     if term.op != "mul":
         return "mean"
     for read in (x for x in term.walk() if x.op == "read" and len(x.args) > 2):

@@ -90,6 +90,7 @@ class WarmStart:
         winners = [
             x for x in self.winners or () if x.candidate.task.problem.platform == task.problem.platform
         ]
+        winners = [x for x in winners if x.candidate.task.operator.is_chain == task.operator.is_chain]
         if not winners:
             return []
         distance = distances(task, [x.candidate.task for x in winners])

@@ -37,8 +37,8 @@ class RowLoads:
         self.count = stage.derive("vectors", where(self.rereads, self.unroll, layout.steps))
         self.turns = stage.derive("turns", ceil_div(layout.steps, self.count))
         stage.require(self.count * layout.vector <= MOST_HELD, "the unrolled code stays small")
-        reach = (self.turns * self.count * layout.sharers + 1) * layout.vector
-        stage.require(reach <= LARGEST_INDEX, "columns are counted in 32 bits")
+        last_column = (self.turns * self.count * layout.sharers + 1) * layout.vector - 2  # live or not
+        stage.require(last_column <= LARGEST_INDEX, "columns are counted in 32 bits")
 
         along = [x for x in chain.reads if x.follows(chain.columns)]
         self.early = [x for x in chain.reads_in([x.term for x in chain.reductions]) if x in along]

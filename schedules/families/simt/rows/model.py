@@ -8,10 +8,13 @@ from ....analytic.gpu import HIT, L2_BYTES, LAUNCH, PER_ACCESS, PER_THREAD, GpuM
 from ....dag.chain import chain_of
 from ....geometry import Column, Geometry, T
 from ....hardware import LINE, SCHEDULERS, WARP
-from ..model import PER_BARRIER, PER_BLOCK, PER_SHUFFLE
+from ..model import PER_BARRIER, PER_SHUFFLE
 
 PER_TERM, PER_RESULT = 3, 3  # instructions, for each column
-PER_EXCHANGE = 500  # of totals, across a cluster
+PER_BLOCK = 150  # between the starts of two on one SM
+LONE_ISSUE = 2.5  # between the instructions of a warp that has its scheduler to itself
+PER_EXCHANGE, CLUSTER_LAUNCH = 500, 600  # of totals across a cluster, and to place one
+NARROW_LOSS = 0.05  # of memory's bandwidth, each time that loads are halved
 SM_BYTES = 2 * L2_BYTES  # in a clock, that one SM can move while others are idle
 OVERLAPPED_LAUNCH = 0.5  # the share of a launch that dependent launch hides
 
@@ -59,11 +62,16 @@ class RowModel(GpuModel):
 
         lines = np.maximum(WARP / g.lanes, 1) * np.ceil(np.minimum(g.lanes, WARP) * row.pitch_bytes / LINE)
         traffic = task.bytes * (sweeps + 1) / 2
+        # A block loads, computes and stores in turn, so only other blocks can keep its SM busy meanwhile.
+        life = waits + passes * (PER_SHUFFLE * shuffles + exchange) + traffic / g.blocks / SM_BYTES
+        life += instructions * np.maximum(g.math_warps / SCHEDULERS, LONE_ISSUE)
         return {
-            "launch": LAUNCH * (1 - OVERLAPPED_LAUNCH * g.dependent_launch) + PER_BLOCK * blocks,
-            "load latency": waves * (waits + passes * (PER_SHUFFLE * shuffles + exchange) + instructions),
+            "launch": LAUNCH * (1 - OVERLAPPED_LAUNCH * g.dependent_launch) + CLUSTER_LAUNCH * (g.split > 1),
+            "block starts": PER_BLOCK * blocks,
+            "load latency": waves * life,
             "instructions": instructions * np.ceil(warps / SCHEDULERS),
             "L1": warps * (loads + stores) * lines,
             "L2": traffic / g.blocks * blocks / SM_BYTES,
-            "memory": self.streaming_clocks(task.bytes) * np.ones_like(blocks),
+            "memory": self.streaming_clocks(task.bytes)
+            * (1 - NARROW_LOSS * np.log2(self.phases.load_a.p_load)),
         }
