@@ -38,12 +38,10 @@ class RowOperator(Operator):
 
     def structured_inputs(self, problem: Problem, rng: np.random.Generator) -> Arrays:
         """Each row has its own mean and spread, so that another row's reductions would not pass."""
-        mean, spread = (rng.uniform(*x, (problem.args[0], 1)).astype(np.float32) for x in ((-1, 1), (0.5, 2)))
-        return {
-            "A": (mean + spread * rng.standard_normal(problem.args, np.float32)).astype(
-                problem.in_dtype.numpy
-            )
-        }
+        values, rows = rng.standard_normal(problem.args, np.float32), problem.numbers[0]
+        values *= rng.uniform(0.5, 2, (rows, 1))
+        values += rng.uniform(-1, 1, (rows, 1))
+        return {"A": values.astype(problem.in_dtype.numpy)}
 
     def tolerance(self, problem: Problem, expected: Values) -> float:
         largest = np.abs(expected).max(where=np.isfinite(expected), initial=0)
