@@ -1,4 +1,4 @@
-"""Test data that is not ordinary: NaN and infinities, outliers, a large mean, and uneven experts."""
+"""Test data that is not ordinary: NaN and infinities, outliers, a large mean, uneven experts, empty rows."""
 
 import dataclasses
 
@@ -6,18 +6,23 @@ import ml_dtypes
 import numpy as np
 
 from heron_tune.schedules.dtypes import TFLOAT32, Array
+from heron_tune.schedules.ops.attention.operator import MASK
 from heron_tune.schedules.ops.grouped import OFFSETS
-from heron_tune.schedules.ops.problem import Tensor
+from heron_tune.schedules.ops.problem import Arrays, Tensor
 from heron_tune.schedules.task import Task
 from heron_tune.schedules.testdata import TestData, make_test_data
 
 KINDS = ("non-finite", "outliers", "large mean")
 ROUTINGS = ("one expert", "few experts", "unused rows")
+SCORES = ("large scores", "masked rows")
+SCORE_FACTOR = 300  # the scores then reach thousands, and float32 has no exp of over 88
 OUTLIER, LARGE_MEAN = 1e4, 1e3  # in standard deviations
 
 
 def kinds_for(task: Task) -> tuple[str, ...]:
     """Integers have no unusual values, and scan's mask is documented to spread NaN."""
+    if task.problem.op == "attention":
+        return SCORES if task.problem.mask else SCORES[:1]
     if task.problem.op == "grouped_gemm":
         return ROUTINGS[:2] if task.problem.in_dtype.is_integer else KINDS[:1] + ROUTINGS
     if task.problem.op == "dual_gemm":  # a large sum multiplies the other's error, so no tolerance would tell
@@ -30,6 +35,9 @@ def kinds_for(task: Task) -> tuple[str, ...]:
 def unusual_test_data(task: Task, kind: str, seed: int = 0) -> TestData:
     ordinary, rng = make_test_data(task, seed), np.random.default_rng(seed)
     inputs = dict(ordinary.inputs)
+    if kind in SCORES:
+        inputs |= _large_scores(inputs) if kind == "large scores" else _masked_rows(inputs, rng)
+        return TestData(inputs, *task.operator.answer(task.problem, inputs), ordinary.relative)
     if kind in ROUTINGS:
         inputs[OFFSETS] = _offsets(task.problem.args[0], task.problem.args[1], kind, rng)
         return dataclasses.replace(
@@ -47,6 +55,30 @@ def unusual_test_data(task: Task, kind: str, seed: int = 0) -> TestData:
     scale = 1 if kind == "non-finite" else max(float(sums.max()), 1)
     expected = np.where(np.isinf(rounded), rounded, expected)
     return TestData(inputs, expected, ordinary.absolute * scale, ordinary.relative)
+
+
+def _large_scores(inputs: Arrays) -> Arrays:
+    """All of the first query's scores are far below zero too, so a maximum that starts from zero fails."""
+    q, k = (inputs[name].astype(np.float32) for name in "QK")
+    k[..., 0] = np.abs(k[..., 0]) + k.std()
+    first = q.reshape(-1, q.shape[-1])[0]
+    first[:] = [-4 * q.std(), *[0] * (len(first) - 1)]
+    return {"Q": (q * SCORE_FACTOR).astype(inputs["Q"].dtype), "K": k.astype(inputs["K"].dtype)}
+
+
+def _masked_rows(inputs: Arrays, rng: np.random.Generator) -> Arrays:
+    """The first row has no key, as have a third of the others. Another third have only their last."""
+    mask = inputs[MASK].copy()
+    rows, (kept, masked) = (
+        mask.reshape(-1, mask.shape[-1]),
+        (1, 0) if mask.dtype == np.uint8 else (0, -np.inf),
+    )
+    fate = np.append(0, rng.integers(3, size=len(rows) - 1))
+    rows[fate < 2] = masked
+    rows[fate == 1, -1] = kept
+    if mask.dtype == ml_dtypes.bfloat16:  # a finite mask, which overflows if it is scaled, weighs keys alike
+        rows[-1] = ml_dtypes.finfo(mask.dtype).min
+    return {MASK: mask}
 
 
 def _offsets(experts: int, rows: int, kind: str, rng: np.random.Generator) -> Array:

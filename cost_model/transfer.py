@@ -18,6 +18,7 @@ from heron_tune.schedules.analytic import roofline_seconds
 from heron_tune.schedules.geometry import Column
 from heron_tune.schedules.plan import Plan
 from heron_tune.schedules.space import Point
+from heron_tune.schedules.task import Task
 
 FEWEST_ROWS = 16  # of a family, before its model is trusted
 MOST_ROWS = 4_000  # in one training, shared evenly among the tasks
@@ -61,16 +62,28 @@ class FamilyModel:
         tables, targets = [], []
         for plan, seconds in trials.items():
             features = featurize(plan, np.array(list(seconds)), cold)
-            tables.append(describe(plan, features))
+            tables.append({**describe(plan, features), **_kind(plan, features)})
             targets.append(training_targets(np.array(list(seconds.values())), features.estimate))
         names = tuple(dict.fromkeys(name for table in tables for name in table))
         matrix = np.concatenate([_matrix(table, names) for table in tables])
         errors, weights = map(np.concatenate, zip(*targets, strict=True))
         return cls(names, boost(matrix, errors, weights, training)[0], describe)
 
+    def knows(self, task: Task) -> bool:
+        """The trials of products say nothing about the analytic model of another kind of kernel."""
+        return not (kind := task.operator.kernel_kind) or kind in self.names
+
     def __call__(self, plan: Plan, features: Features) -> Column:
-        errors: Column = self.booster.inplace_predict(_matrix(self.describe(plan, features), self.names))
+        if not self.knows(plan.task):
+            return np.zeros_like(features.estimate)
+        columns = {**self.describe(plan, features), **_kind(plan, features)}
+        errors: Column = self.booster.inplace_predict(_matrix(columns, self.names))
         return errors
+
+
+def _kind(plan: Plan, features: Features) -> Columns:
+    """A column that marks the kind of kernel. Products have none."""
+    return {kind: np.ones_like(features.estimate)} if (kind := plan.task.operator.kernel_kind) else {}
 
 
 def _matrix(columns: Columns, names: tuple[str, ...]) -> NDArray[np.float32]:

@@ -110,7 +110,9 @@ class CaseTuner:
         ]
         self._seeds = warm.seeds(self.task)
         shared = None if settings.has_own_model else shared  # it corrects only our own estimate
-        self._search = Portfolio(contexts, settings.method, shared, self._seeds, warm.known_families)
+        self._search = Portfolio(
+            contexts, settings.method, shared, self._seeds, warm.known_families(self.task)
+        )
         for record in self.records:
             self._search.observe(record.candidate, record.seconds)
 

@@ -72,10 +72,9 @@ class WarmStart:
     def features(self) -> Featurizer:
         return self.model.features if self.model else features_of
 
-    @property
-    def known_families(self) -> set[str]:
+    def known_families(self, task: Task) -> set[str]:
         """The families whose predictions can be trusted before any trial."""
-        return set(self.model.families) if self.model else set()
+        return {name for name, x in self.model.families.items() if x.knows(task)} if self.model else set()
 
     def remember(self, winner: Record) -> None:
         """Keep a winner as a seed for the run's later cases."""
@@ -87,10 +86,7 @@ class WarmStart:
 
     def _nearest_winners(self, task: Task) -> list[Candidate]:
         """The winners of the nearest tuned shapes, the nearest first. The user's own win ties."""
-        winners = [
-            x for x in self.winners or () if x.candidate.task.problem.platform == task.problem.platform
-        ]
-        winners = [x for x in winners if x.candidate.task.operator.is_chain == task.operator.is_chain]
+        winners = [x for x in self.winners or () if _kind(x.candidate.task) == _kind(task)]
         if not winners:
             return []
         distance = distances(task, [x.candidate.task for x in winners])
@@ -105,6 +101,10 @@ class WarmStart:
 
     def _mismatches(self, task: Task, winner: Record) -> int:
         return (winner.candidate.task.hardware.model != task.hardware.model) + (winner.cache != self.cache)
+
+
+def _kind(task: Task) -> tuple[str, str]:
+    return task.problem.platform, task.operator.kernel_kind
 
 
 def _serves(trained_on: Hardware, runner: Runner) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from tvm import te, tirx
 
 from ..aliases import TeTensor
+from ..dag.attention import attention_in
 from ..dag.chain import combiner_of, is_chain, reductions_in
 from ..dag.reduction import reduction_in, sums_in
 from ..dag.stages import inlined, is_reduction, stages_of
@@ -21,6 +22,7 @@ from ..ops.custom.stored import OUTPUT_TYPES, STORED_TYPES, TOO_LONG, to_text
 from ..ops.problem import Problem
 from ..task import Task, check_problem
 from ..testdata import make_test_data
+from .attention import attention_problem
 from .products import with_products
 from .translate import Translator
 
@@ -32,6 +34,9 @@ def problem_of(output: TeTensor, inputs: Sequence[TeTensor]) -> Problem:
     _check_tensors(output, inputs)
     out_dtype = _type_among(OUTPUT_TYPES, output)
     try:
+        if attention := attention_in(output):
+            check_problem(problem := attention_problem(attention, inputs))
+            return problem
         definition = _definition(output, list(inputs))
         for root in (*definition.at, definition.result):
             definition.kind(root)

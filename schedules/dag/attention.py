@@ -23,6 +23,7 @@ from ..ops.attention.variant import ORDERS, Band
 from ..ops.problem import Problem, Tensor
 from .access import limits_of
 from .axes import Axis
+from .chain import combiner_of
 from .stages import inlined, is_load, is_reduction, loads, map_loads, stages_of
 
 FINITE_MASK = -1e9  # and below: where a row has other keys, a score this low has a weight of exactly zero
@@ -52,7 +53,7 @@ class Attention:
     out: View
     scale: float | None  # if the score is only dot * scale, with a positive scale
     band: Band  # the score is masked unless low <= key - query <= high
-    _chain: "Chain"
+    _dag: "AttentionDag"
     _tensors: Mapping[str, Tensor]
 
     def score(
@@ -82,13 +83,13 @@ class Attention:
                 offset = offset * (lengths[extent] if extent else most) + at
             return buffer[(*[0] * (len(index) - 1), offset)]
 
-        chain = self._chain
-        pairs = zip((chain.dot, *chain.axes), (dot, batch, head, query, key), strict=True)
-        return ir.substitute(map_loads(chain.score, read), *pairs)
+        dag = self._dag
+        pairs = zip((dag.dot, *dag.axes), (dot, batch, head, query, key), strict=True)
+        return ir.substitute(map_loads(dag.score, read), *pairs)
 
 
 @dataclass(frozen=True, eq=False)
-class Chain:
+class AttentionDag:
     """Attention, as a DAG has it."""
 
     args: tuple[int, ...]  # batch, heads, kv_heads, queries, keys and head
@@ -106,15 +107,15 @@ def attention_of(problem: Problem) -> Attention | None:
     operator = operator_of(problem)
     tensors = {x.name: x for x in operator.tensors(problem)}
     inputs = {x.name: te.placeholder(x.shape, x.dtype.storage, x.name) for x in [*tensors.values()][:-1]}
-    if not (chain := chain_in(operator.compute(problem, inputs))):
+    if not (dag := attention_in(operator.compute(problem, inputs))):
         return None
 
     def view(tensor: te.Tensor, order: str) -> View:
         x = tensors[tensor.op.name]
         return View(x.name, from_order(order, x.all_strides, x.shape[-1])[:-1])
 
-    batch, heads, kv_heads, queries, keys, head = chain.args
-    q, k, v, out = map(view, chain.operands, chain.orders)
+    batch, heads, kv_heads, queries, keys, head = dag.args
+    q, k, v, out = map(view, dag.operands, dag.orders)
     return Attention(
         batch,
         heads,
@@ -126,15 +127,15 @@ def attention_of(problem: Problem) -> Attention | None:
         k,
         v,
         out,
-        _scale_of(chain),
-        chain.band,
-        chain,
+        _scale_of(dag),
+        dag.band,
+        dag,
         tensors,
     )
 
 
-def chain_in(output: te.Tensor) -> Chain | None:
-    """None unless a sum reads the exponential of a sum. Raises InputError if that is only nearly attention."""
+def attention_in(output: te.Tensor) -> AttentionDag | None:
+    """None unless a sum reads the exponential of a sum. Raises InputError if it is only nearly attention."""
     reductions = [x for x in stages_of(output) if is_reduction(x)]
     if not any(_weighs_values(x) for x in reductions):
         return None
@@ -145,7 +146,7 @@ def chain_in(output: te.Tensor) -> Chain | None:
         len(outside.factors) == 1 and _reads_reduction(outside.factors[0]) and outside.constant == 1,
         f"{output.op.name} must be the weighted mean of V's rows, with no epilogue",
     )
-    keys, term = _reduced(outside.factors[0], "Add", key)
+    keys, term = _reduced(outside.factors[0], "sum", key)
     inside = _Product.of(term)
     weights = [x for x in inside.factors if ir.is_call(x, "tirx.exp")]
     values = [x for x in inside.factors if _reads_input(x)]
@@ -155,11 +156,11 @@ def chain_in(output: te.Tensor) -> Chain | None:
     )
     divisors = inside.divisors + outside.divisors
     _require(
-        len(divisors) == 1 and _is_over_keys(divisors[0], "Add", weights[0], key, keys),
+        len(divisors) == 1 and _is_over_keys(divisors[0], "sum", weights[0], key, keys),
         "the weights must be divided once by their own sum over all the keys",
     )
     score = weights[0].args[0]
-    if isinstance(score, tirx.Sub) and _is_over_keys(score.b, "Max", score.a, key, keys):
+    if isinstance(score, tirx.Sub) and _is_over_keys(score.b, "max", score.a, key, keys):
         score = score.a
     dots = [x(*index) for x, index in loads(score) if is_reduction(x)]
     _require(
@@ -167,7 +168,7 @@ def chain_in(output: te.Tensor) -> Chain | None:
         "a score must be an elementwise function of one dot product, less only its row's maximum",
     )
     depth = tirx.Var("depth", "int32")
-    head, term = _reduced(dots[0], "Add", depth)
+    head, term = _reduced(dots[0], "sum", depth)
     first = _Product.of(term)
     _require(
         len(first.factors) == 2 and all(map(_reads_input, first.factors)) and not first.divisors,
@@ -200,7 +201,7 @@ def chain_in(output: te.Tensor) -> Chain | None:
         "a score may read Q and K only through their dot product, and may not read V",
     )
     operands = tuple(x.args[0] for x in reads)
-    return _with_band(Chain(args, operands, orders, (*axes, key), dot, score, (None, None)))
+    return _with_band(AttentionDag(args, operands, orders, (*axes, key), dot, score, (None, None)))
 
 
 def _require(holds: bool, rule: str) -> None:
@@ -251,7 +252,13 @@ class _Product(NamedTuple):
 
 
 def _same(a: IRExpr, b: IRExpr) -> bool:
-    return bool(tvm_ffi.structural_equal(a, b))
+    numbers: dict[te.Tensor, int] = {}
+
+    def numbered(tensor: te.Tensor, index: list[IRExpr]) -> IRExpr:
+        """TVM cannot compare the tensors themselves."""
+        return ir.helper(str(numbers.setdefault(tensor, len(numbers))), *index, returns=str(tensor.dtype))
+
+    return bool(tvm_ffi.structural_equal(map_loads(a, numbered), map_loads(b, numbered)))
 
 
 def _reads_reduction(expr: IRExpr) -> bool:
@@ -260,10 +267,6 @@ def _reads_reduction(expr: IRExpr) -> bool:
 
 def _reads_input(expr: IRExpr) -> bool:
     return is_load(expr) and not is_reduction(expr.args[0])
-
-
-def _combiner(stage: te.Tensor) -> str:
-    return type(stage.op.body[stage.value_index].combiner.result[stage.value_index]).__name__
 
 
 def _reduced(read: IRExpr, combiner: str, variable: Var) -> tuple[int, IRExpr]:
@@ -277,9 +280,8 @@ def _reduced(read: IRExpr, combiner: str, variable: Var) -> tuple[int, IRExpr]:
         and len(stage.op.body) == 1
     )
     _require(
-        is_plain and _combiner(stage) == combiner and int(axis.dom.min) == 0,
-        f"{stage.op.name} must be a plain {'sum' if combiner == 'Add' else 'max'} over one whole axis; "
-        "put any mask in the scores",
+        is_plain and combiner_of(stage) == combiner and int(axis.dom.min) == 0,
+        f"{stage.op.name} must be a plain {combiner} over one whole axis; put any mask in the scores",
     )
     pairs = zip((x.var for x in (*stage.op.axis, axis)), (*index, variable), strict=True)
     return int(axis.dom.extent), _unrounded(inlined(ir.substitute(body.source[0], *pairs)))
@@ -287,7 +289,7 @@ def _reduced(read: IRExpr, combiner: str, variable: Var) -> tuple[int, IRExpr]:
 
 def _is_over_keys(read: IRExpr, combiner: str, term: IRExpr, key: Var, keys: int) -> bool:
     read = _bare(read)
-    if not _reads_reduction(read) or _combiner(read.args[0]) != combiner or ir.mentions(read, key):
+    if not _reads_reduction(read) or combiner_of(read.args[0]) != combiner or ir.mentions(read, key):
         return False
     extent, own = _reduced(read, combiner, key)
     return extent == keys and _same(_bare(own), _bare(term))
@@ -338,13 +340,13 @@ def _layouts(
             yield (batch, heads, kv_heads, queries, keys, head), (*map(str, found), order), (b, h, i)
 
 
-def _with_band(chain: Chain) -> Chain:
+def _with_band(dag: AttentionDag) -> AttentionDag:
     """Take the masks that compare key - query with a constant out of the score."""
     for lowest in (FINITE_MASK, -math.inf):
-        score, tests = _unmasked(chain.score, lowest)
+        score, tests = _unmasked(dag.score, lowest)
         lows, highs, others = [], [], []
         for test in tests:
-            match _limit(test, *chain.axes[2:]):
+            match _limit(test, *dag.axes[2:]):
                 case (1, constant):
                     lows.append(-constant)
                 case (-1, constant):
@@ -352,7 +354,7 @@ def _with_band(chain: Chain) -> Chain:
                 case _:
                     others.append(test)
         low, high = max(lows, default=None), min(highs, default=None)
-        queries, keys = chain.args[3:5]
+        queries, keys = dag.args[3:5]
         # Where a finite mask covers a whole row, the softmax weighs its keys alike, and a band would not.
         has_no_empty_row = (high is None or high >= 0) and (
             low is None or (queries - 1 + low < keys and (high is None or low <= high))
@@ -362,11 +364,11 @@ def _with_band(chain: Chain) -> Chain:
         ):
             break
     # A read at a place such as query - key may be inside its tensor only within the band.
-    guards_reads = any(not isinstance(x, tirx.Var | tirx.IntImm) for _, at in loads(chain.score) for x in at)
+    guards_reads = any(not isinstance(x, tirx.Var | tirx.IntImm) for _, at in loads(dag.score) for x in at)
     for test in tests if guards_reads else others:
         choose = tirx.if_then_else if loads(score) else tirx.Select
         score = choose(test, score, tirx.const(-math.inf, "float32"))
-    return replace(chain, score=score, band=(low, high))
+    return replace(dag, score=score, band=(low, high))
 
 
 def _has_constant_below(score: IRExpr, lowest: float) -> bool:
@@ -424,7 +426,7 @@ def _limit(test: IRExpr, query: Var, key: Var) -> tuple[int, int] | None:
     return (sign, limit.constant) if limit.step(axes[0]) == -sign else None
 
 
-def _scale_of(chain: Chain) -> float | None:
-    product = _Product.of(chain.score)
-    is_plain = len(product.factors) == 1 and chain.dot.same_as(product.factors[0]) and not product.divisors
+def _scale_of(dag: AttentionDag) -> float | None:
+    product = _Product.of(dag.score)
+    is_plain = len(product.factors) == 1 and dag.dot.same_as(product.factors[0]) and not product.divisors
     return float(product.constant) if is_plain and product.constant > 0 else None

@@ -47,6 +47,11 @@ class Operator(ABC):
     scalings: tuple[str, ...] = ("tensor",)  # of fp8 operands
     activations: tuple[str, ...] = ()  # that `activation` may name
 
+    @property
+    def kernel_kind(self) -> str:
+        """Empty for a product. Kernels of different kinds share neither knobs nor an analytic model."""
+        return "attention" if self.takes_attention_keys else "chain" if self.is_chain else ""
+
     @abstractmethod
     def shapes(self, problem: Problem) -> list[Shape]:
         """Of A, of B if there is one, and of the output."""

@@ -24,6 +24,7 @@ static int attribute(int* x, int which) {
 static int launch(const CUlaunchConfig* config, const char* function, void** arguments) {
   printf("launched %s on stream %zu", function, (size_t)config->hStream);
   if (!strncmp(function, "rows", 4)) printf(": %u blocks, M = %d", config->gridDimX, *(int*)arguments[0]);
+  if (!strncmp(function, "keys", 4)) printf(": %d keys", *(int*)arguments[0]);
   printf("\n");
   return fflush(stdout);
 }

@@ -22,6 +22,10 @@ def zeros(*shape, dtype=np.float16, skip=0):
     return flat[start : start + np.prod(shape)].reshape(shape)
 
 
+def view(shape, strides):
+    return np.lib.stride_tricks.as_strided(zeros(8192), shape, [2 * x for x in strides])
+
+
 def report(calls):
     """Print what comes of each call."""
     for name, call in calls.items():

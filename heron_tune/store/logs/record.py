@@ -22,9 +22,10 @@ FREEZE_FORMAT = 3  # its weights are frozen, so its time leaves their packing ou
 CONVOLUTION_FORMAT = 4  # its task has groups, or an argument that differs by axis
 ACCUMULATE_FORMAT = 5  # its kernel sums in fp16
 LANGUAGE_MODEL_FORMAT = NEWEST_FORMAT = 6  # a range of M, quantised weights, finer scales or a new product
-_SINCE_FORMAT_6 = ["least_rows", "weight_dtype", "group_size", "zero_points", "scales", "activation"]
-_SINCE_FORMAT_6 += ["epsilon", "residual", "norm"]
-_SINCE_FORMAT_6 += ATTENTION_KEYS
+_SINCE_FORMAT_6 = (
+    *("least_rows", "weight_dtype", "group_size", "zero_points", "scales", "activation"),
+    *("epsilon", "residual", "norm", *ATTENTION_KEYS),
+)
 _UNSET = (
     ("platform", "tensorcore"),
     ("weight_format", ""),

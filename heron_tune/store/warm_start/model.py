@@ -55,16 +55,10 @@ class WarmModel:
     def problems(self) -> list[Problem]:
         return [record.candidate.task.problem for record in self.winners]
 
-    @functools.cached_property
-    def _knows_chains(self) -> bool:
-        return any(record.candidate.task.operator.is_chain for record in self.winners)
-
     def features(self, plan: Plan, points: Points, cold: bool) -> Features:
         """A Featurizer whose estimate includes this model's correction. Later trees learn the residual."""
         features = features_of(plan, points, cold)
         if plan.family not in self.families or not len(points):
-            return features
-        if plan.task.operator.is_chain and not self._knows_chains:  # their kernels are unlike any other
             return features
         errors = self.families[plan.family](plan, features)
         return dataclasses.replace(features, estimate=features.estimate * np.exp(errors))

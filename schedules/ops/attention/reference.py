@@ -1,6 +1,10 @@
 """Attention in float64, a block of queries at a time, over only the keys that the band lets them see."""
 
+import contextlib
+import ctypes
+import importlib
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -50,8 +54,27 @@ def attend(variant: Variant, q: Array, k: Array, v: Array, others: Arrays) -> tu
             largest = np.abs(top).max(where=np.abs(top) < LARGEST_SCORE, initial=largest)
         return float(largest)
 
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_THREADS)) as threads:
+    with _threads_in_place_of_blas() as count, ThreadPoolExecutor(count) as threads:
         return output, max(threads.map(one_head, np.ndindex(batches, heads)))
+
+
+@contextlib.contextmanager
+def _threads_in_place_of_blas() -> Iterator[int]:
+    """Turns BLAS's threads off, and gives how many to use instead.
+
+    On a busy machine they spend ten times as long waiting for each other as on these small products.
+    """
+    try:
+        blas = ctypes.CDLL(importlib.import_module("numpy._core._multiarray_umath").__file__)
+        before, set_threads = blas.scipy_openblas_get_num_threads64_(), blas.scipy_openblas_set_num_threads64_
+    except (AttributeError, ImportError, OSError):  # NumPy has some other BLAS than that of its wheels
+        yield 1
+        return
+    set_threads(1)
+    try:
+        yield min(len(os.sched_getaffinity(0)), MOST_THREADS)
+    finally:
+        set_threads(before)
 
 
 def scores_in(band: Band, queries: int, keys: int) -> int:

@@ -12,10 +12,11 @@ import pytest
 
 from heron_tune.measure.gpu import bench, tensors
 from heron_tune.measure.gpu.driver import cu
+from heron_tune.schedules.task import Task
 from heron_tune.schedules.testdata import make_test_data
 from tests.helpers import task_of
 
-# One thread runs each loop. Only float32 outputs are compared, so the narrow types need only exist.
+# One thread runs each loop. No bfloat16 output is compared, so that type need only exist.
 AS_ONE_THREAD = """
 #include <math.h>
 #define __device__
@@ -23,7 +24,8 @@ AS_ONE_THREAD = """
 struct Index { unsigned x, y; };
 typedef Index uint4;
 static const Index blockIdx{0}, threadIdx{0}, blockDim{1}, gridDim{1};
-typedef short __half, __nv_bfloat16;
+typedef _Float16 __half;
+typedef short __nv_bfloat16;
 static void atomicAdd(unsigned long long* total, unsigned long long x) { *total += x; }
 static unsigned long long clock64() { static unsigned long long now; return now += 100000; }
 """
@@ -78,15 +80,68 @@ def test_every_output_is_checked_against_the_inputs_that_the_kernel_was_given(mo
     assert sets.fault(None) == "1 of 3000 outputs are wrong"
 
 
-def test_benches_share_a_device_that_is_warmed_up_once(monkeypatch, tools):
+def on_a_fake_device(monkeypatch, tools, time):
     on_the_host(monkeypatch, tools)
-    timed, success = [], cu.CUresult.CUDA_SUCCESS
+    success = cu.CUresult.CUDA_SUCCESS
     monkeypatch.setattr(cu, "cuStreamCreate", lambda _: (success, object()))
     monkeypatch.setattr(cu, "cuMemGetInfo", lambda: (success, 2**24, 2**24))
     monkeypatch.setattr(bench, "open_device", lambda _: None)
-    monkeypatch.setattr(bench, "Stopwatch", lambda _: SimpleNamespace(time=lambda *args: timed.append(args)))
+    monkeypatch.setattr(bench, "Stopwatch", lambda _: SimpleNamespace(time=time))
     monkeypatch.setattr(bench, "_device", functools.cache(bench._Device))
     monkeypatch.setattr(bench, "IDLE_SECONDS", 600)
+
+
+def spoil_a_gap(output, memory, _):
+    memory[output.shape[-1] * 2] = 0
+
+
+def spoil_the_least(output, memory, keys):
+    output.view(memory)[-1, -1, -1, -1] += keys == 2
+
+
+@pytest.mark.parametrize(
+    ("spoil", "fault"),
+    [
+        (None, None),
+        (spoil_a_gap, "1 bytes outside the output changed"),
+        (spoil_the_least, "at queries = 1 and keys = 2, 1 of 192 outputs are wrong"),
+    ],
+)
+def test_strided_attention_is_checked_at_several_lengths(monkeypatch, tools, spoil, fault):
+    """The reference stands in for a kernel, on the very bytes that one would be given."""
+    cache, padded = (4096, 512, 8), (2048, 16, 96)
+    task = task_of(
+        "attention", 4, 6, 6, 20, 50, 8, gpu="t4", least_rows=1, least_keys=2, layout="BSHD", causal=True,
+        mask="boolean", strides=((), cache, cache, padded),
+    )  # fmt: skip
+    period, seen = Task(task.operator.resized(task.problem.at(20, 50), "batch", 3), task.hardware), set()
+
+    def launch(addresses, rows, keys, _stream):
+        seen.add((rows, keys))
+        *inputs, output = given = [x.at(rows, keys) for x in task.tensors]
+        memory = {
+            x: np.frombuffer((ctypes.c_char * x.bytes).from_address(addresses[x.name]), np.uint8)
+            for x in given
+        }
+        values = {x.name: x.view(memory[x]) for x in inputs}
+        assert (memory[inputs[1]][keys * 16 : 1024] == tensors.POISON).all()
+        output.view(memory[output])[...] = task.operator.reference(task.problem.at(rows, keys), values)
+        if spoil:
+            spoil(output, memory[output], keys)
+
+    loaded = SimpleNamespace(prepared=lambda sets, *_: sets, bind=lambda *x: [functools.partial(launch, *x)])
+    on_a_fake_device(monkeypatch, tools, lambda *_: [SimpleNamespace(seconds=1e-3, spread=0)])
+    monkeypatch.setattr(bench, "LoadedKernel", lambda _: loaded)
+    monkeypatch.setattr(bench, "Graph", lambda _, enqueue: enqueue)
+    monkeypatch.setattr(bench, "MAX_CALLS", 2)
+    outcome = bench.Bench(task, bench.BenchOptions(), make_test_data(period)).measure(None)
+    assert (outcome.failure and outcome.failure.message) == fault
+    assert fault or len(seen) == 5
+
+
+def test_benches_share_a_device_that_is_warmed_up_once(monkeypatch, tools):
+    timed = []
+    on_a_fake_device(monkeypatch, tools, lambda *args: timed.append(args))
     task = task_of("gemm", 8, 8, 8, out="fp32", gpu="t4")
 
     warm = bench.Bench(task, bench.BenchOptions())
