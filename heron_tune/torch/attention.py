@@ -1,15 +1,13 @@
-"""Grouped-query attention of one token, without a copy of the keys and values for each query head.
-
-With a mask, transformers repeats its whole KV cache in every layer of every step. The query heads that
-share a KV head can instead be that head's queries, which gives the same sums.
-"""
+"""Attention of one token, simplified in Dynamo's graph, before PyTorch has chosen a kernel for it."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from .graph.layouts import dense_order
 from .graph.symbols import stand_in
 from .graph.views import FxNode
 
@@ -17,23 +15,48 @@ _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _REPEATING = (operator.getitem, "unsqueeze", "expand", "reshape", "flatten")
 
 
-def fold_repeated_heads(module: Any) -> None:
-    """`module` is a graph from Dynamo, in which PyTorch has not yet chosen an attention kernel."""
+def simplify_attention(module: Any) -> None:
     graph = module.graph
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
     for node in graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
-        given = dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs
-        if not _can_fold(node, given):
+        given, output = dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs, _example(node)
+        if _has_one_key(node, given) and (
+            order := dense_order(_shape(node), [*map(stand_in, output.stride())])
+        ):
+            function, args = _only_value, (given["query"], given["value"], output.dtype, order)
+        elif _can_fold(node, given):
+            repeated = given["query"], given["key"].args[0], given["value"].args[0]
+            function, args = _folded, (*repeated, given.get("attn_mask"), given.get("scale"))
+        else:
             continue
         with graph.inserting_before(node):
-            repeated = given["query"], given["key"].args[0], given["value"].args[0]
-            folded = graph.call_function(_folded, (*repeated, given.get("attn_mask"), given.get("scale")))
-        node.replace_all_uses_with(folded, propagate_meta=True)
+            node.replace_all_uses_with(graph.call_function(function, args), propagate_meta=True)
         graph.erase_node(node)
         module.recompile()
 
 
+def _only_value(query: Any, value: Any, dtype: Any, order: list[int]) -> Any:
+    """The softmax of one score is 1. The result lies in memory in this `order`, as attention's would."""
+    batch, heads, queries, _ = query.shape
+    shared = value.to(dtype)[:, :, None].expand(batch, -1, heads // value.shape[1], queries, -1).flatten(1, 2)
+    dense = shared.permute(order).clone(memory_format=torch.contiguous_format)
+    return dense.permute([*map(order.index, range(4))])
+
+
+def _has_one_key(node: FxNode, given: dict[str, Any]) -> bool:
+    if given.get("attn_mask") or given.get("dropout_p") or _example(node).requires_grad:
+        return False
+    query, value = _shape(given["query"]), _shape(given["value"])
+    return len(query) == len(value) == 4 and value[2] == 1 and query[:3] == _shape(node)[:3]
+
+
 def _folded(query: Any, keys: Any, values: Any, mask: Any, scale: float | None) -> Any:
-    """The keys and values are [batch, KV head, repeat, position, feature]."""
+    """With a mask, transformers repeats its whole KV cache in every layer of every step.
+
+    The query heads that share a KV head can instead be that head's queries, which gives the same sums.
+    The keys and values are [batch, KV head, repeat, position, feature].
+    """
     queries = query[:, :, 0].unflatten(1, keys.shape[1:3])
     context = scaled_dot_product_attention(queries, keys[:, :, 0], values[:, :, 0], mask, scale=scale)
     return context.flatten(1, 2).unsqueeze(2)
@@ -55,7 +78,7 @@ def _repeats(node: FxNode, reader: FxNode) -> int | None:
     if not is_reshape or len(expanded := _shape(node.args[0])) != 5:
         return None
     batch, heads, repeats, *rest = expanded
-    if stand_in(node.args[0].meta["example_value"].stride(2)) or _shape(node) != (
+    if stand_in(_example(node.args[0]).stride(2)) or _shape(node) != (
         batch,
         heads * repeats,
         *rest,
@@ -68,4 +91,8 @@ def _repeats(node: FxNode, reader: FxNode) -> int | None:
 
 
 def _shape(node: FxNode) -> tuple[int, ...]:
-    return tuple(map(stand_in, node.meta["example_value"].shape))
+    return tuple(map(stand_in, _example(node).shape))
+
+
+def _example(node: FxNode) -> Any:
+    return node.meta["example_value"]

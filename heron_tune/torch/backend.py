@@ -1,4 +1,4 @@
-"""The torch.compile backend: Inductor, with the graph's products handed to tuned kernels first."""
+"""The torch.compile backend: Inductor, with the graph's products, attention and norms handed to tuned kernels first."""
 
 import contextlib
 import functools
@@ -13,9 +13,10 @@ from torch._inductor import compile_fx as inductor
 
 from heron_tune.config import settings_from, values
 from heron_tune.config.settings import KEYS
+from heron_tune.schedules.ops.problem import ROW_OPERATORS, Problem
 
 from . import kernels
-from .attention import fold_repeated_heads
+from .attention import simplify_attention
 from .cases import name_of
 from .freezing import compile_frozen
 from .graph import Site, Unfit, sites_in
@@ -29,6 +30,7 @@ logger = logging.getLogger("heron_tune")
 DEFAULT_BUDGET = 60.0  # seconds
 # A graph may be the first of several, so it takes no more of the budget than its problems can use.
 OPENING_SECONDS, SECONDS_FOR_EACH, SECONDS_FOR_A_RANGE = 10.0, 10.0, 60.0
+SHARE_FOR_A_NORM = 0.3  # of those, as its space is small
 _FLAGS = {"freeze": False, "fuse": True, "retune": False}
 
 
@@ -61,7 +63,7 @@ class Compilation:
 
     def __call__(self, module: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
         if self._fuse:
-            fold_repeated_heads(module)
+            simplify_attention(module)
         if self._freeze and not torch.is_grad_enabled():
             return compile_frozen(module, inputs, functools.partial(self._compile, freezing=True))
         return self._compile(module, inputs)
@@ -120,13 +122,16 @@ class Compilation:
             problems = [x for x in selection.untuned(self._retune) if (x, device) not in self._retuned]
             if problems and self.seconds_left > 0:
                 started = time.monotonic()
-                enough = OPENING_SECONDS + sum(
-                    SECONDS_FOR_A_RANGE if x.rows else SECONDS_FOR_EACH for x in problems
-                )
+                enough = OPENING_SECONDS + sum(_seconds_for(x) for x in problems)
                 selection.tune(problems, min(self.seconds_left * share, enough), self._retune)
                 self.seconds_left -= time.monotonic() - started
                 self._retuned |= {(x, device) for x in problems}
             return selection.choices()
+
+
+def _seconds_for(problem: Problem) -> float:
+    seconds = SECONDS_FOR_A_RANGE if problem.rows else SECONDS_FOR_EACH
+    return seconds * SHARE_FOR_A_NORM if problem.op in ROW_OPERATORS else seconds
 
 
 _outcomes: list[Outcome] = []

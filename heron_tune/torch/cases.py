@@ -6,7 +6,7 @@ from typing import Any
 
 from heron_tune.schedules.hardware import Hardware
 from heron_tune.schedules.ops import operator_of
-from heron_tune.schedules.ops.problem import Problem
+from heron_tune.schedules.ops.problem import KEYS_PLACE, Problem
 from heron_tune.store.logs.record import problem_fields
 
 from .graph import Site
@@ -42,9 +42,10 @@ def cases_of(sites: Sequence[Site], wanted: Container[Problem] | None = None) ->
 
 def _case(problem: Problem) -> dict[str, Any]:
     fields = problem_fields(problem)
-    if least := fields.pop("least_rows", 0):
-        *experts, most, depth, columns = problem.args
-        fields["args"] = [*experts, [least, most], depth, columns]
+    for key, place in ("least_rows", problem.rows_place), ("least_keys", KEYS_PLACE):
+        if least := fields.pop(key, 0):
+            fields["args"] = args = list(fields["args"])
+            args[place] = [least, args[place]]
     return fields
 
 

@@ -1,5 +1,6 @@
 """The operator `heron_tune::fused_product`: how a compiled graph calls one of our kernels."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from heron_tune.export.stock import digest_of
 
 from .graph.calls import Call
 from .graph.layouts import Layout, row_major
+from .graph.symbols import is_symbolic
 from .graph.views import shape_of, value_of
 from .kernels import Kernel
 
@@ -54,15 +56,15 @@ class Launcher:
 
     def lowered(self, inputs: Sequence[Any]) -> Any:
         """As a direct call with a buffer of Inductor's own, which halves the host's time."""
-        return self._lowered(inputs, self._wanted, self._shape)
+        return self._lowered(inputs, self._wanted, self._shape, self._strides)
 
-    def _lowered(self, inputs: Sequence[Any], strides: Sequence[Any], shape: Sequence[Any]) -> Any:
+    def _lowered(self, inputs: Sequence[Any], wanted: Sequence[Any], shape: Any, strides: Any) -> Any:
         kernel = ir.ExternKernel
         given = [
             kernel.require_exact_strides(kernel.realize_input(x), y)
-            for x, y in zip(inputs, strides, strict=True)
+            for x, y in zip(inputs, wanted, strict=True)
         ]
-        layout = ir.FixedLayout(self._device, self._dtype, [*shape], [*self._strides])
+        layout = ir.FixedLayout(self._device, self._dtype, [*shape], [*strides])
         return ir.TensorBox.create(
             ir.ExternKernelOut(layout, given, python_kernel_name=f"extern_kernels.{self.name}")
         )
@@ -73,7 +75,7 @@ class RangeLauncher(Launcher):
 
     def __init__(self, call: Call, kernel: Kernel) -> None:
         super().__init__(call, kernel)
-        *_, self._depth, self._columns = call.problem.args
+        self._depth, self._columns = call.problem.args[call.problem.rows_place + 1], call.problem.args[-1]
         self._strides = self._columns, 1
         self._orders = [x.order or [] for x in call.sources]
         self._permutations = [None if x == sorted(x) else x for x in self._orders]
@@ -94,7 +96,55 @@ class RangeLauncher(Launcher):
 
     def lowered(self, inputs: Sequence[Any]) -> Any:
         strides = [row_major(x.get_size(), order) for x, order in zip(inputs, self._orders, strict=True)]
-        return self._lowered(inputs, strides, (FloorDiv(inputs[0].get_numel(), self._depth), self._columns))
+        shape = FloorDiv(inputs[0].get_numel(), self._depth), self._columns
+        return self._lowered(inputs, strides, shape, self._strides)
+
+
+class AttentionLauncher(Launcher):
+    """For symbolic lengths. Each size and stride is a number times powers of the queries and the keys."""
+
+    def __init__(self, call: Call, kernel: Kernel) -> None:
+        super().__init__(call, kernel)
+        lengths = [x.shape[2] for x in call.sources[:2]]
+        every = call.shape, call.strides, *self._wanted
+        self._sizes = [[_factored(x, lengths) for x in sizes] for sizes in every]
+        self.name = f"heron_tune_{digest_of(call.problem, self._sizes, self._device)}"
+
+    def __call__(self, *inputs: Any, out: Any = None) -> Any:
+        _, _, *wanted = self._sizes_for([x.shape for x in inputs])
+        out = self.new_output(inputs) if out is None else out
+        self._kernel([*map(with_strides, inputs, wanted)], out)
+        return out
+
+    def new_output(self, inputs: Sequence[Any]) -> Any:
+        return inputs[0].new_empty_strided(*self._sizes_for([x.shape for x in inputs])[:2])
+
+    def lowered(self, inputs: Sequence[Any]) -> Any:
+        shape, strides, *wanted = self._sizes_for([x.get_size() for x in inputs])
+        return self._lowered(inputs, wanted, shape, strides)
+
+    def _sizes_for(self, shapes: Sequence[Any]) -> list[tuple[Any, ...]]:
+        lengths = shapes[0][2], shapes[1][2]
+        return [
+            tuple(math.prod((lengths[x] for x in places), start=factor) for factor, places in sizes)
+            for sizes in self._sizes
+        ]
+
+
+def launcher_of(call: Call, kernel: Kernel) -> Launcher:
+    if not (call.problem.rows or call.problem.keys):
+        return Launcher(call, kernel)
+    return (AttentionLauncher if call.problem.op == "attention" else RangeLauncher)(call, kernel)
+
+
+def _factored(size: int, lengths: Sequence[int]) -> tuple[int, list[int]]:
+    """A number, and the places of the symbolic lengths that multiply it."""
+    places = []
+    for place, length in enumerate(lengths):
+        while is_symbolic(length) and size and not size % length:
+            size //= length
+            places.append(place)
+    return size, places
 
 
 def with_strides(tensor: Any, strides: Sequence[int]) -> Any:
@@ -108,6 +158,8 @@ def with_strides(tensor: Any, strides: Sequence[int]) -> Any:
 
 
 def has_strides(tensor: Any, strides: Sequence[int]) -> bool:
+    if tensor.stride() == strides:
+        return True
     return Layout.strided(tensor.shape, tensor.stride()) == Layout.strided(tensor.shape, strides)
 
 

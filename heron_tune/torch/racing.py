@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from heron_tune.schedules.dtypes import FLOAT8
+from heron_tune.schedules.dtypes import BOOL, FLOAT8
 from heron_tune.schedules.errors import JobError
 from heron_tune.schedules.ops import operator_of
 from heron_tune.schedules.ops.problem import Problem, Shape, Tensor
 
-from .dispatch import pytorch_kernel
+from .dispatch import pytorch_function, pytorch_kernel
 from .graph.reads import Source
 from .graph.sites import Site
 from .graph.views import FxNode, is_input, origins_of, shape_of, under_views, value_of
@@ -103,6 +103,7 @@ class Race:
                 call.sources, operator_of(call.problem).tensors(call.problem), strict=False
             )
             for origin in origins_of(source.node)
+            if len(shape_of(origin)) == len(shape_of(source.node))  # unlike a folded norm's weight
         }
 
         def drawn(node: FxNode) -> Any:
@@ -122,10 +123,12 @@ class Race:
 
 def _as_given(source: Source, tensors: Tensors) -> Any:
     """Only the graph's inputs would be copied on each call. Inductor writes the rest as a kernel wants it."""
-    node = source.node
-    value = tensors[node] if node in tensors else node.target(*torch.fx.map_arg(node.args, tensors.get))
-    is_an_input = under_views(origins_of(node)[0])[0].op == "placeholder"
-    return value if is_an_input else with_strides(value, source.strides)
+
+    def value(node: FxNode) -> Any:
+        return tensors[node] if node in tensors else node.target(*torch.fx.map_arg(node.args, value))
+
+    is_an_input = under_views(origins_of(source.node)[0])[0].op == "placeholder"
+    return value(source.node) if is_an_input else with_strides(value(source.node), source.strides)
 
 
 def raced_rows(rows: range) -> int:
@@ -137,7 +140,8 @@ def raced_rows(rows: range) -> int:
 def race_in_range(site: Site, rows: int, kernels: Sequence[Kernel], cold: bool) -> tuple[float, float]:
     """As `Race.run`, for a kernel of a range, against the operators that would run in its place."""
     (problem,), random = site.problems, _Random(site.device)
-    operator, static = operator_of(problem), problem.at_rows(rows)
+    keys = 0 if not problem.keys else rows if problem.keys == problem.rows else raced_rows(problem.keys)
+    operator, static = operator_of(problem), problem.at(rows, keys)
     *inputs, output = tensors = operator.tensors(static)
     weights = [x for x in inputs if cold and x.name in operator.weights(problem)]
     rounds = [{x: random.like(static, x) for x in tensors}]
@@ -154,6 +158,8 @@ def race_in_range(site: Site, rows: int, kernels: Sequence[Kernel], cold: bool) 
             results.append(rounds[0][output].clone())
             rounds[0][output].zero_()
         _require_agreement(*results)
+        if function := pytorch_function(problem):  # a site that is left to PyTorch copies no result
+            ways[1] = lambda given: function([given[x] for x in inputs])
         first, second = timed(ways, rounds, site)
     return first, second
 
@@ -165,11 +171,17 @@ class _Random:
         self.device, self._generator = device, torch.Generator(device).manual_seed(0)
 
     def like(self, problem: Problem, tensor: Tensor, shape: Shape | None = None, dtype: Any = None) -> Any:
+        if tensor.dtype == BOOL:  # a mask. PyTorch's kernels differ on a row that has no key.
+            mask = self.reals(shape or tensor.shape, torch.float16) > -1
+            mask[..., 0] = True
+            return mask
         if tensor.dtype.is_integer:  # offsets, which must be valid
             given = operator_of(problem).structured_inputs(problem, np.random.default_rng(0))
             return torch.as_tensor(given[tensor.name], device=self.device)
-        shape, dtype = tensor.shape if shape is None else shape, dtype or getattr(torch, tensor.dtype.storage)
-        return self.reals(shape, dtype, tensor.spread)
+        if shape is not None:
+            return self.reals(shape, dtype, tensor.spread)
+        values = self.reals(tensor.shape, getattr(torch, tensor.dtype.storage), tensor.spread)
+        return with_strides(values, tensor.steps)
 
     def reals(self, shape: Shape, dtype: Any, spread: float = 1.0) -> Any:
         """With no spread, they are scales."""

@@ -13,7 +13,7 @@ from .graph.reads import Source
 from .graph.sites import Site
 from .graph.views import FxNode, aten, fake_like, is_frozen, new_node, shape_of, strides_of, value_of
 from .kernels import Kernel
-from .launcher import Launcher, RangeLauncher, has_strides, with_strides
+from .launcher import RangeLauncher, has_strides, launcher_of, with_strides
 
 
 class Rewriter:
@@ -27,13 +27,13 @@ class Rewriter:
 
     def replace(self, site: Site, kernels: Sequence[Kernel]) -> None:
         for call, kernel in zip(site.calls, kernels, strict=True):
-            launcher = (RangeLauncher if call.problem.rows else Launcher)(call, kernel)
+            launcher = launcher_of(call, kernel)
             launcher.register()
             inputs = [*map(self._input, call.sources)]
             with self._graph.inserting_before(call.nodes[0]):
                 output = self._add(torch.ops.heron_tune.fused_product.default, inputs, launcher.name)
                 self._calls.append(output)
-                if call.problem.rows:
+                if isinstance(launcher, RangeLauncher):
                     output = self._add(aten.reshape.default, output, call.sizes)
                 self._hand_out(output, call.nodes)
 

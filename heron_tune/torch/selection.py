@@ -60,7 +60,7 @@ class Selection:
             "device_id": self._device.index or 0,
         }
         self._cache = self._settings["cache"]
-        static = (x for x in reversed(sites) if not x.problems[0].rows)
+        static = (x for x in reversed(sites) if not any(x.problems[0].most))
         self._races = {x.problems: Race(x) for x in static if _needs_a_race(x)}
         self._thread = ThreadPoolExecutor(1, "heron-tune-race")
         self._refusals: dict[Problem, str] = {}
@@ -87,7 +87,7 @@ class Selection:
             for key, race in self._races.items():
                 if not wanted.isdisjoint(key):
                     self._thread.submit(race.compile_rival)
-            logger.info("Tuning %d products for up to %.0f s.", len(wanted), seconds)
+            logger.info("Tuning %d problems for up to %.0f s.", len(wanted), seconds)
             try:
                 refusals = tune_in_a_worker(workload)
             except (HeronTuneError, RemoteError, WorkerCrash, WorkerTimeout) as error:
@@ -122,6 +122,13 @@ class Selection:
         candidates = [x for problem in site.problems for x in known[problem]]
         if rows := site.problems[0].rows:
             return self._choose_by_rows(site, rows, candidates)
+        if (problem := site.problems[0]).keys:
+            choice, queries = (
+                self._judged(outcome, candidates, functools.partial(race_in_range, site, 0)),
+                problem.args[3],
+            )
+            served = {range(queries, queries + 1): x for x in choice.kernels}
+            return Choice(choice.outcomes, [by_rows(problem, served)] if served else ())
         race = self._races.get(site.problems)
         return self._judged(outcome, candidates, race.run if race else None)
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch._functorch.aot_autograd import make_boxed_func
 
+from heron_tune.schedules.dtypes import BOOL
 from heron_tune.schedules.hardware import preset
 from heron_tune.schedules.ops import operator_of
 from heron_tune.schedules.task import Task
@@ -19,12 +20,12 @@ _INDUCTORS_LOWERING = backend.Compilation.lower
 
 def as_a_kernel_sees(tensor, wanted):
     """Beyond the end of the storage, there is NaN."""
-    assert tensor.dtype == getattr(torch, wanted.dtype.storage)
+    assert tensor.dtype == (torch.bool if wanted.dtype == BOOL else getattr(torch, wanted.dtype.storage))
     assert tensor.data_ptr() % 16 == 0
     stored = tensor.untyped_storage().nbytes() // tensor.element_size() - tensor.storage_offset()
-    memory = torch.full([math.prod(wanted.shape)], math.nan, dtype=torch.float64)
+    memory = torch.full([wanted.bytes // wanted.dtype.size], math.nan, dtype=torch.float64)
     memory[:stored] = tensor.detach().as_strided([min(stored, len(memory))], [1])
-    values = memory.view(wanted.shape).numpy()
+    values = memory.as_strided(wanted.shape, wanted.steps).numpy()
     return values.astype(wanted.dtype.numpy) if wanted.dtype.is_integer else values
 
 
@@ -32,10 +33,9 @@ def reference_kernel(problem, ran):
     operator = operator_of(problem)
 
     def kernel(inputs, output):
-        static = problem
-        if problem.rows:
-            assert len(output) in problem.rows
-            static = problem.at_rows(len(output))
+        rows, keys = [x.shape[2] for x in inputs[:2]] if problem.op == "attention" else (len(output), 0)
+        assert rows in (problem.rows or [rows]) and keys in (problem.keys or [keys])
+        static = problem.at(problem.least_rows and rows, problem.least_keys and keys)
         *wanted, stored = operator.tensors(static)
         named = {x.name: as_a_kernel_sees(given, x) for x, given in zip(wanted, inputs, strict=True)}
         assert (output.numel(), output.dtype) == (
@@ -43,7 +43,7 @@ def reference_kernel(problem, ran):
             getattr(torch, stored.dtype.storage),
         )
         values = operator.reference(static, named)
-        output.as_strided([output.numel()], [1]).copy_(torch.from_numpy(values.reshape(-1)))
+        output.as_strided(stored.shape, stored.steps).copy_(torch.from_numpy(values.reshape(stored.shape)))
         ran.append(problem)
 
     return kernel

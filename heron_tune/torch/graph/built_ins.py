@@ -114,11 +114,16 @@ def with_range(product: Product, max_rows: int | None) -> Product:
         return product
     if not built_in or len(space.spatial) != 2 or is_symbolic(space.spatial[1], *space.reduced):
         raise UnfitError("sizes other than its rows are symbolic")
-    rows = range_of(math.prod(value_of(product.nodes[0]).shape[:-1]), max_rows)
-    if not rows:
-        raise UnfitError("it always has more rows than max_rows")
+    rows = rows_of(product.nodes[0], max_rows)
     built_in = built_in._replace(problem=built_in.problem.with_rows(rows[0], rows[-1]))
     return dataclasses.replace(product, built_in=built_in, is_definable=False)
+
+
+def rows_of(node: FxNode, max_rows: int | None) -> range:
+    """Those that kernels should take, where all its dimensions but the last are rows."""
+    if not (rows := range_of(math.prod(value_of(node).shape[:-1]), max_rows)):
+        raise UnfitError("it always has more rows than max_rows")
+    return rows
 
 
 def concatenation_key(product: Product) -> Hashable:
@@ -134,7 +139,7 @@ def concatenation_key(product: Product) -> Hashable:
         return None
     problem = product.built_in.problem
     problem = dataclasses.replace(problem, args=problem.args[:-1])
-    return node.target, problem, product.factors[0].detail, shape_of(node)[:-1], *weights
+    return node.target, problem, product.factors[0].detail, product.normed, shape_of(node)[:-1], *weights
 
 
 def concatenated(products: Sequence[Product]) -> Product:

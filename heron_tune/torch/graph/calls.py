@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -52,6 +53,16 @@ def call_of(product: Product, epilogue: Epilogue) -> Call:
     return call
 
 
+def checked_call(problem: Problem, sources: Sequence[Source], node: FxNode, strides: Shape) -> Call:
+    """Of a built-in problem that is no product, and gives the value of `node` with these strides."""
+    problem = dataclasses.replace(problem, dependent_launch=True)
+    _require_valid(problem)
+    call = Call(problem.op, problem, tuple(sources), (node,), shape_of(node), strides, False)
+    if call.sizes.count(-1) > 1:
+        raise UnfitError("several of its sizes are symbolic, and are no inputs of the graph")
+    return call
+
+
 def dual_call(gate: Call, gated: Call) -> Call:
     """Two calls as one dual_gemm. `gate` ends with an activation, and `gated` starts by multiplying by it."""
     first, second = gate.problem, gated.problem
@@ -75,11 +86,15 @@ def dual_call(gate: Call, gated: Call) -> Call:
     problem = dataclasses.replace(
         plain, op="dual_gemm", activation=first.epilogue[0], epilogue=second.epilogue[1:]
     )
+    _require_valid(problem)
+    return dataclasses.replace(gated, problem=problem, sources=(*gate.sources, *operands[1:], *others))
+
+
+def _require_valid(problem: Problem) -> None:
     try:
         check_problem(problem)
     except InputError as error:
         raise UnfitError(str(error)) from None
-    return dataclasses.replace(gated, problem=problem, sources=(*gate.sources, *operands[1:], *others))
 
 
 def _require_only_rows_vary(call: Call) -> None:

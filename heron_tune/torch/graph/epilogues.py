@@ -74,11 +74,13 @@ def is_free_for_inductor(epilogue: Epilogue, taken: Set[FxNode]) -> bool:
         for user in node.users:
             yield from readers(user) if is_view(user) and user not in taken else [user]
 
-    def is_generated(node: FxNode) -> bool:
-        tags = getattr(node.target, "tags", ())
-        return operator_of(node) is CAST or torch.Tag.pointwise in tags or torch.Tag.reduction in tags
-
     return all(is_generated(x) and x not in taken for x in readers(epilogue.end))
+
+
+def is_generated(node: FxNode) -> bool:
+    """Whether Inductor writes the step's code itself, and so can fuse it with its neighbours."""
+    tags = getattr(node.target, "tags", ())
+    return operator_of(node) is CAST or torch.Tag.pointwise in tags or torch.Tag.reduction in tags
 
 
 def _step(product: Product, node: FxNode, reached: dict[FxNode, Epilogue]) -> Epilogue:

@@ -42,6 +42,7 @@ class Product:
     channels_last: bool = False  # whether tensors of its output's shape are to be kept so
     masked: bool = False  # whether zeros stand in for terms that do not exist
     is_definable: bool = True  # whether a Definition can state it, and so give it any epilogue
+    normed: FxNode | None = None  # the result of the norm that is folded into it
 
 
 def operand_type(first: FxNode, second: FxNode, backend: object) -> DType:

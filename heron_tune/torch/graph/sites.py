@@ -10,13 +10,16 @@ from dataclasses import dataclass
 from operator import getitem
 from typing import Any
 
-from heron_tune.schedules.ops.problem import Problem
+from heron_tune.schedules.ops import operator_of as our_operator
+from heron_tune.schedules.ops.problem import Problem, Shape
 
+from .attention import ATTENTIONS, attention_call
 from .built_ins import concatenated, concatenation_key, reader_of, with_range
 from .calls import Call, call_of, dual_call
 from .convolutions import convolution_product
-from .epilogues import Epilogue, bare, epilogues_of, is_free_for_inductor
+from .epilogues import Epilogue, bare, epilogues_of, is_free_for_inductor, is_generated
 from .layouts import UnfitError, dense_order
+from .norms import Norm, norm_call, norms_in, pays_to_fold, with_folded, with_residuals
 from .products import MATRIX_PRODUCTS, Product, cropped, joined, matrix_part, matrix_product
 from .views import (
     FxNode,
@@ -54,14 +57,14 @@ class Site:
 
 @dataclass(frozen=True)
 class Unfit:
-    """A product that no problem states."""
+    """A product, an attention or a norm that is left to PyTorch without a race."""
 
     label: str
     reason: str
 
 
 def sites_in(graph: Any, fuse: bool = True, max_rows: int | None = None) -> list[Site | Unfit]:
-    """Every product of a functional ATen graph, in its order."""
+    """Every product of a functional ATen graph, and with `fuse` every attention and norm, in its order."""
     _split_convolution_gradients(graph)
     return _Finder(graph, fuse, max_rows).sites()
 
@@ -77,8 +80,62 @@ class _Finder:
         # One convolution alone would spend more on changing layouts than it gains.
         self._channels_last = sum(map(_is_convolution, self._products)) > 1
         self._joinable: dict[Hashable, list[Product]] = defaultdict(list)
+        others = [x for x in nodes if fuse and self._may_restride and x not in self._taken]
+        self._attentions = [x for x in others if operator_of(x) in ATTENTIONS]
+        self._norms = [x for x in norms_in(others) if x.end not in self._taken]
+        self._folded: dict[FxNode, Norm] = {}  # by the products that read them
 
     def sites(self) -> list[Site | Unfit]:
+        """The norms claim their steps first, so that products take the steps up to them."""
+        unfolded = [x for x in self._norms if not self._folds(x)]
+        norms = {x: self._norm_site(x) for x in with_residuals(unfolded)}
+        for norm in (*self._folded.values(), *(x for x in norms if isinstance(norms[x], Site))):
+            self._taken.update(norm.steps)
+        found = self._product_sites()
+        calls = [call for x in found.values() if isinstance(x, Site) for call in x.calls]
+        joined_strides = {node: x.strides for x in calls if len(x.nodes) > 1 for node in x.nodes}
+        found |= {x: self._attention_site(x, joined_strides) for x in self._attentions}
+        stored = {x.nodes[0] for x in calls} | {x.end for x in norms}
+        stored |= {under_views(x.node)[0] for call in calls for x in call.sources}
+        for norm, site in norms.items():
+            if isinstance(site, Site) and not all(_is_stored(x, stored) for x in norm.rows):
+                site = Unfit(_label(norm), "Inductor fuses it with the steps before it")
+            found[norm.end] = site
+        return [found[x] for x in sorted(found)]
+
+    def _attention_site(self, node: FxNode, known: dict[FxNode, Shape]) -> Site | Unfit:
+        try:
+            return _lone(attention_call(node, known, self._max_rows))
+        except UnfitError as reason:
+            return Unfit(f"attention {' '.join(_shapes(node))}", str(reason))
+
+    def _norm_site(self, norm: Norm) -> Site | Unfit:
+        if all(map(is_generated, _readers(norm.end))):
+            return Unfit(_label(norm), "Inductor fuses it with the steps after it")
+        try:
+            return _lone(norm_call(norm, self._max_rows))
+        except UnfitError as reason:
+            return Unfit(_label(norm), str(reason))
+
+    def _folds(self, norm: Norm) -> bool:
+        """If it is an RMSNorm that only products of frozen weights read, it is left to them."""
+        if norm.op != "rms_norm":
+            return False
+        readers = _readers(norm.end, aten.constant_pad_nd)
+        if not all(operator_of(x) in (aten.mm, aten.addmm) for x in readers):
+            return False
+        try:
+            products = [with_folded(norm, matrix_product(x, self._may_restride)) for x in readers]
+            for product in products:
+                call_of(product := with_range(product, self._max_rows), bare(product))
+            if not pays_to_fold(norm, sum(x.space.spatial[1] for x in products), self._max_rows):
+                return False
+        except UnfitError:
+            return False
+        self._folded |= dict.fromkeys(readers, norm)
+        return True
+
+    def _product_sites(self) -> dict[FxNode, Site | Unfit]:
         found: dict[FxNode, Site | Unfit] = {}
         while self._products:
             node = self._products.pop()  # a step that two products feed goes to the later one
@@ -91,11 +148,11 @@ class _Finder:
                 with contextlib.suppress(UnfitError):
                     parts = group[::-1][start : start + MOST_JOINED]
                     join = joined if parts[0].is_definable else concatenated
-                    product = with_range(join(parts), self._max_rows)
+                    product = self._finished(parts[0].nodes[0], join(parts))
                     found[product.nodes[0]] = _site([product], [call_of(product, bare(product))])
                     for node in product.nodes[1:]:
                         del found[node]
-        return list(reversed(found.values()))
+        return found
 
     def _site(self, node: FxNode) -> Site:
         if node in self._taken:
@@ -114,7 +171,11 @@ class _Finder:
         if _is_convolution(node):
             return convolution_product(node, self._channels_last)
         product = reader(node) if (reader := reader_of(node)) else matrix_product(node, self._may_restride)
-        return with_range(product, self._max_rows)
+        return self._finished(node, product)
+
+    def _finished(self, node: FxNode, product: Product) -> Product:
+        norm = self._folded.get(node)
+        return with_range(with_folded(norm, product) if norm else product, self._max_rows)
 
     def _fused(self, product: Product, taken: set[FxNode]) -> tuple[Call, Epilogue]:
         """With the longest epilogue that is worth a kernel's while."""
@@ -129,7 +190,7 @@ class _Finder:
         """With an earlier product of the same input."""
         if not product.built_in or product.built_in.problem.op != "gemm":
             return None
-        for other in _readers(product.factors[0].detail.node):
+        for other in _readers(product.normed or product.factors[0].detail.node, aten.constant_pad_nd):
             if other.target is node.target and other in self._products:
                 with contextlib.suppress(UnfitError):
                     if dual := self._dual([self._product(other), product]):
@@ -140,7 +201,7 @@ class _Finder:
     def _gated_halves(self, node: FxNode) -> Site | None:
         """activation(one half) * the other. Where no dual_gemm states it, two kernels do."""
         try:
-            halves = [with_range(matrix_part(node, *x), self._max_rows) for x in _halves(node)]
+            halves = [self._finished(node, matrix_part(node, *x)) for x in _halves(node)]
         except UnfitError:
             return None
         return self._dual(halves) or self._gated_pair(halves)
@@ -184,9 +245,29 @@ def _site(products: Sequence[Product], calls: Sequence[Call]) -> Site:
     return Site(flops, tuple(calls))
 
 
-def _readers(node: FxNode) -> list[FxNode]:
-    """Through any views."""
-    return [x for user in node.users for x in (_readers(user) if is_view(user) else [user])]
+def _lone(call: Call) -> Site:
+    return Site(our_operator(call.problem).flops(call.problem), (call,))
+
+
+def _label(norm: Norm) -> str:
+    return f"{norm.op} {list(value_of(norm.x).shape)}"
+
+
+def _readers(node: FxNode, *past: Any) -> list[FxNode]:
+    """Through any views, and any steps with those operators."""
+    return [
+        x
+        for user in node.users
+        for x in (_readers(user, *past) if is_view(user) or operator_of(user) in past else [user])
+    ]
+
+
+def _is_stored(node: FxNode, by_ours: set[FxNode]) -> bool:
+    """Whether it is in memory anyway, so that reading it takes no further launch of Inductor's."""
+    base, _ = under_views(node)
+    if base in by_ours or is_input(base) or _is_product(base):
+        return True
+    return any(x.op == "output" or _is_product(x) for x in _readers(base))
 
 
 def _is_only_read_in(node: FxNode, epilogue: Epilogue) -> bool:

@@ -1,5 +1,8 @@
 """What an ATen graph's nodes hold, and the nodes that only rearrange another's elements."""
 
+import contextlib
+from collections.abc import Mapping
+from operator import getitem
 from typing import Any, TypeAlias
 
 import torch
@@ -7,7 +10,7 @@ import torch
 from heron_tune.schedules.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from heron_tune.schedules.ops.problem import Shape
 
-from .layouts import Layout, UnfitError
+from .layouts import Layout, UnfitError, row_major
 from .symbols import stand_in
 
 FxNode: TypeAlias = Any  # a torch.fx.Node
@@ -84,14 +87,46 @@ def under_views(node: FxNode) -> tuple[FxNode, list[FxNode]]:
     return node, views
 
 
+def strides_in_memory(node: FxNode, known: Mapping[FxNode, Shape]) -> Shape:
+    """Worked out from the tensor that it views, as a view's own are stale once products have been joined.
+
+    `known` has the strides of the nodes that our kernels will lay out in another way.
+    """
+    operator, shape = operator_of(node), shape_of(node)
+    if node in known:
+        return known[node]
+    if operator is getitem and operator_of(node.args[0]) in (aten.split, aten.split_with_sizes):
+        return strides_in_memory(node.args[0].args[0], known)
+    if operator is aten.slice and node.args[4:] in ((), (1,)):
+        return strides_in_memory(node.args[0], known)
+    if operator is aten.select:
+        strides = list(strides_in_memory(node.args[0], known))
+        del strides[node.args[1]]
+        return tuple(strides)
+    if not is_view(node) or operator is aten.clone:
+        return strides_of(node)
+    with contextlib.suppress(UnfitError):
+        inner = node.args[0]
+        dims = viewed(node, Layout.strided(shape_of(inner), strides_in_memory(inner, known))).dims
+        if all(len(x) <= 1 for x in dims):
+            return tuple(x[0].stride if x else y for x, y in zip(dims, row_major(shape), strict=True))
+    return row_major(shape)  # of a copy
+
+
+def is_row_major(node: FxNode, strides: Shape | None = None) -> bool:
+    shape = shape_of(node)
+    found = Layout.strided(shape, strides or strides_in_memory(node, {}))
+    return found == Layout.strided(shape, row_major(shape))
+
+
 def is_input(node: FxNode) -> bool:
     return node.op in ("placeholder", "get_attr")
 
 
 def is_frozen(node: FxNode) -> bool:
-    """Whether it is a constant weight, a slice of one, or several that are joined."""
-    is_rearranged = operator_of(node) in (aten.slice, aten.cat) and all(map(is_frozen, node.all_input_nodes))
-    return node.op == "get_attr" or is_rearranged
+    """Whether it is a constant weight, a slice of one, or what we have made of several."""
+    is_derived = operator_of(node) in (aten.slice, aten.cat) or node.meta.get(_ADDED, False)
+    return node.op == "get_attr" or (is_derived and all(map(is_frozen, node.all_input_nodes)))
 
 
 def new_node(graph: Any, operator: Any, *args: Any, **keywords: Any) -> FxNode:
@@ -113,7 +148,7 @@ def added(before: FxNode, operator: Any, *args: Any) -> FxNode:
 
 def origins_of(node: FxNode) -> list[FxNode]:
     """The graph's own nodes that an added one is made of, or else the node itself."""
-    return node.all_input_nodes if node.meta.get(_ADDED) else [node]
+    return [y for x in node.all_input_nodes for y in origins_of(x)] if node.meta.get(_ADDED) else [node]
 
 
 def fake_like(value: Any, shape: Shape, strides: Shape) -> Any:
