@@ -1,4 +1,4 @@
-"""The races of language_kernels.py, which have a process of their own. Only that one loads PyTorch."""
+"""The races of language_kernels.py and attention.py, in a process of their own, which loads PyTorch."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,6 @@ from heron_tune.schedules.testdata import TestData, make_test_data, one_period
 from heron_tune.support.process import torch_allowed
 
 OURS = "heron_tune"
-COLD = BenchOptions(cold=True)
 FEWEST_ROUNDS, MOST_ROUNDS = 7, 200
 CUBLASLT_SECONDS = 0.01  # for each algorithm on its list, to find the one that races
 
@@ -42,24 +41,26 @@ def prepare(tasks: Sequence[Task], with_gemlite: bool) -> None:
     torch.cuda.synchronize()
 
 
-def race(task: Task, kernel: Kernel, seconds: float, with_gemlite: bool) -> dict[str, Any]:
+def race(task: Task, kernel: Kernel, seconds: float, with_gemlite: bool, cold: bool) -> dict[str, Any]:
     """The time and spread of each contender whose result is right, and why any other is absent."""
     torch = _torch()
     try:
-        return _race(task, kernel, seconds, with_gemlite)
+        return _race(task, kernel, seconds, with_gemlite, BenchOptions(cold=cold))
     finally:
         gc.collect()  # the peers' copies of the weights take gigabytes
         torch.cuda.empty_cache()
 
 
-def _race(task: Task, kernel: Kernel, seconds: float, with_gemlite: bool) -> dict[str, Any]:
-    from heron_tune.measure.gpu.vendor.pytorch import Replay, replays
+def _race(
+    task: Task, kernel: Kernel, seconds: float, with_gemlite: bool, options: BenchOptions
+) -> dict[str, Any]:
+    from heron_tune.measure.gpu.vendor.pytorch import SDPA_BACKENDS, Replay, attention, replays
 
     from .race import fastest_of_cublaslt
 
-    if failure := Bench(task, COLD, _test_data(task)).measure(kernel).failure:
+    if failure := Bench(task, options, _test_data(task)).measure(kernel).failure:
         raise JobError(f"our kernel is wrong: {failure.message}")
-    bench, loaded = Bench(task, COLD, lenient(_test_data(task))), LoadedKernel(kernel)
+    bench, loaded = Bench(task, options, lenient(_test_data(task))), LoadedKernel(kernel)
     entered: dict[str, tuple[Callable[[], None], Bench]] = {
         OURS: (bench.graph(loaded, bench.race_calls), bench)
     }
@@ -72,11 +73,16 @@ def _race(task: Task, kernel: Kernel, seconds: float, with_gemlite: bool) -> dic
         except Exception as error:  # whatever a peer raises, the others still race
             absent[name] = f"{type(error).__name__}: {error}"[:500]
 
-    with attempt("torch"):
-        if library_for(task.problem) == PYTORCH:
-            entered["torch"] = replays(task, bench)[0], bench
+    if task.problem.op == "attention":
+        for name, backend in SDPA_BACKENDS.items():
+            with attempt(name := f"torch {name}"):
+                entered[name] = Replay(task, bench, attention(task.problem, backend)), bench
+    else:
+        with attempt("torch"):
+            if library_for(task.problem) == PYTORCH:
+                entered["torch"] = replays(task, bench)[0], bench
     if task.problem.weight_dtype:
-        dense = Bench(plain := _dense(task), COLD, lenient(_test_data(plain)))
+        dense = Bench(plain := _dense(task), options, lenient(_test_data(plain)))
         with attempt("dense torch"):
             entered["dense torch"] = replays(plain, dense)[0], dense
         with attempt("dense cublaslt"):
@@ -121,6 +127,6 @@ def _torch() -> Any:
     with torch_allowed():
         import torch
 
-    torch.cuda.set_device(COLD.ordinal)
+    torch.cuda.set_device(BenchOptions.ordinal)
     torch.cuda.current_blas_handle()  # which loads cuBLAS
     return torch

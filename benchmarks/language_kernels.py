@@ -4,11 +4,12 @@ import argparse
 import contextlib
 import dataclasses
 import fnmatch
+import functools
 import json
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -33,10 +34,12 @@ from .cache import empty_cache
 from .cold_race import OURS
 
 Row: TypeAlias = dict[str, Any]
+Jobs: TypeAlias = Mapping[str, Sequence[Problem]]  # by name
 
 LONGEST_BUDGET = 30
 PREPARE_TIMEOUT, RACE_TIMEOUT = 240.0, 60.0
 FAILURES = HeronTuneError, RemoteError, WorkerCrash, WorkerTimeout
+_REPORTED = "seconds", "int4_seconds", "dependent_launch"
 TOKENS = [2**x for x in range(9)]
 DECODING_TOKENS = 1, 8, 16
 WEIGHT_SHAPES = (4096, 4096), (4096, 14336), (14336, 4096)
@@ -80,10 +83,15 @@ class Finished(Observer):
 
 
 def run_job(
-    name: str, runner: Runner, racer: Callable[..., Any], settings: Settings, arguments: argparse.Namespace
+    name: str,
+    job: Sequence[Problem],
+    runner: Runner,
+    racer: Callable[..., Any],
+    settings: Settings,
+    arguments: argparse.Namespace,
 ) -> Iterator[Row]:
     """`racer(timeout, function, *args)` gives the future of a call in the races' process."""
-    problems = [dataclasses.replace(x, dependent_launch=arguments.dependent_launch) for x in JOBS[name]]
+    problems = [dataclasses.replace(x, dependent_launch=arguments.dependent_launch) for x in job]
     tasks = [Task(x, runner.hardware) for x in problems]
     ready = racer(PREPARE_TIMEOUT, cold_race.prepare, tasks, arguments.gemlite)
     from heron_tune.measure.build.compiler import build_kernel  # TVM loads while that process starts
@@ -105,7 +113,13 @@ def run_job(
         try:
             kernel = build_kernel(Candidate(task, result.family, result.knobs))
             row |= racer(
-                RACE_TIMEOUT, cold_race.race, task, kernel, arguments.race_seconds, arguments.gemlite
+                RACE_TIMEOUT,
+                cold_race.race,
+                task,
+                kernel,
+                arguments.race_seconds,
+                arguments.gemlite,
+                settings.cold,
             ).result()
         except FAILURES as error:
             row["absent"] = {OURS: str(error)}
@@ -151,8 +165,15 @@ def line(row: Row) -> str:
     return f"{row['problem']}: {', '.join(times + gains)}{''.join(notes)}"
 
 
+def figure(title: str, rows: Sequence[Row], *peers: str) -> str | None:
+    """It says how many of its shapes it covers, so that a failed row cannot flatter it."""
+    if not (ratios := list(filter(None, (ratio(x, *peers) for x in rows)))):
+        return None
+    mean, shapes = statistics.geometric_mean(ratios), f"{len(ratios)} of {len(rows)} shapes"
+    return f"{title}: geometric mean {mean:.2f}, least {min(ratios):.2f} ({shapes})"
+
+
 def summary(rows: Sequence[Row]) -> list[str]:
-    """Each figure says how many of its shapes it covers, so that a failed row cannot flatter it."""
     int4, grouped = ([x for x in rows if x["job"].startswith(kind)] for kind in ("int4", "grouped"))
     decoding = [x for x in int4 if x["args"][0] in DECODING_TOKENS]
     figures: list[tuple[str, Sequence[Row], tuple[str, ...]]] = [
@@ -161,11 +182,7 @@ def summary(rows: Sequence[Row]) -> list[str]:
         ("int4 at every M, over the better int4 peer", int4, ("torch", "gemlite")),
         ("Grouped GEMM, over _grouped_mm", grouped, ("torch",)),
     ]
-    lines = []
-    for title, chosen, peers in figures:
-        if ratios := list(filter(None, (ratio(x, *peers) for x in chosen))):
-            mean, shapes = statistics.geometric_mean(ratios), f"{len(ratios)} of {len(chosen)} shapes"
-            lines.append(f"{title}: geometric mean {mean:.2f}, least {min(ratios):.2f} ({shapes})")
+    lines = [text for title, chosen, peers in figures if (text := figure(title, chosen, *peers))]
     if alone := [x for x in int4 if not ratio(x, "gemlite")]:
         lines.append(f"GemLite has no time for {len(alone)} of the {len(int4)} int4 shapes.")
     others = (x for x in rows if x not in (*int4, *grouped))
@@ -188,54 +205,80 @@ def racing_process() -> Iterator[Callable[..., Any]]:
         yield lambda *args: thread.submit(call, *args)
 
 
-def parse_arguments(given: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, epilog=f"The jobs are {', '.join(JOBS)}.")
-    parser.add_argument("--only", nargs="+", default=[""], help="the starts of jobs' names, such as int4")
-    parser.add_argument("--seconds", type=float, default=10, help="to tune one shape")
+def parser_for(description: str | None, jobs: Jobs, out: Path) -> argparse.ArgumentParser:
+    """With the flags that `run_jobs` reads."""
+
+    def starting_with(start: str) -> list[str]:
+        return fnmatch.filter(jobs, f"{start}*") or parser.error(f"no job's name starts with {start!r}")
+
+    parser = argparse.ArgumentParser(description=description, epilog=f"The jobs are {', '.join(jobs)}.")
     parser.add_argument(
-        "--int4-seconds", type=float, default=30, help="to tune one weight for all its nine M"
+        "--only", nargs="+", type=starting_with, default=[[*jobs]], help="the starts of jobs' names"
     )
+    parser.add_argument("--seconds", type=_budget, default=10, help="to tune one shape")
     parser.add_argument("--race-seconds", type=float, default=0.4, help="to time one shape's contenders")
     parser.add_argument("--dependent-launch", action="store_true", help="our calls may overlap one another")
-    parser.add_argument("--no-gemlite", dest="gemlite", action="store_false")
     parser.add_argument("--family", default="auto")
     parser.add_argument("--warm-start", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--json", type=Path, default=Path("out/language-kernels/results.json"))
-    parser.add_argument("--logs", type=Path, default=Path("out/language-kernels/logs"))
-    arguments, names = parser.parse_args(given), []
-    for start in arguments.only:
-        names += fnmatch.filter(JOBS, f"{start}*") or parser.error(f"no job's name starts with {start!r}")
-    arguments.only = list(dict.fromkeys(names))
-    for seconds, shapes in (arguments.seconds, 1), (arguments.int4_seconds, len(TOKENS)):
-        if not 0 < seconds <= LONGEST_BUDGET * shapes:
-            parser.error(f"a shape is tuned for at most {LONGEST_BUDGET} s, and for more than 0")
-    return arguments
+    parser.add_argument("--json", type=Path, default=out / "results.json")
+    parser.add_argument("--logs", type=Path, default=out / "logs")
+    return parser
 
 
-def main(given: Sequence[str] | None = None) -> None:
-    arguments = parse_arguments(given)
+def _budget(text: str, shapes: int = 1) -> float:
+    if not 0 < float(text) <= LONGEST_BUDGET * shapes:
+        raise argparse.ArgumentTypeError(
+            f"a shape is tuned for at most {LONGEST_BUDGET} s, and for more than 0"
+        )
+    return float(text)
+
+
+def chosen_jobs(arguments: argparse.Namespace) -> list[str]:
+    return list(dict.fromkeys(name for names in arguments.only for name in names))
+
+
+def run_jobs(jobs: Jobs, cache: str, arguments: argparse.Namespace) -> list[Row]:
+    """Each row is printed, and the report is written anew, as soon as its race is over."""
     for folder in arguments.json.parent, arguments.logs:
         folder.mkdir(parents=True, exist_ok=True)
     options = {key: getattr(arguments, key) for key in ("seed", "family", "warm_start")}
-    settings = Settings(runner="gpu", cache="cold", max_trials=10**6, vendor=False, **options)
-    options |= {key: getattr(arguments, key) for key in ("seconds", "int4_seconds", "dependent_launch")}
+    settings = Settings(runner="gpu", cache=cache, max_trials=10**6, vendor=False, **options)
+    options |= {key: x for key, x in vars(arguments).items() if key in _REPORTED}
+    rows: list[Row] = []
     with empty_cache(), contextlib.closing(open_runner(settings)) as runner, racing_process() as racer:
         report = {
             "format": 1,
             "device": runner.hardware.name,
             "torch": PYTORCH.version,
             **options,
-            "rows": [],
+            "rows": rows,
         }
-        for name in arguments.only:
-            for row in run_job(name, runner, racer, settings, arguments):
-                report["rows"].append(row)
+        for name in chosen_jobs(arguments):
+            for row in run_job(name, jobs[name], runner, racer, settings, arguments):
+                rows.append(row)
                 replace_files(
-                    {arguments.json: json.dumps(report, indent=1) + "\n"}, signature=b'"int4_seconds"'
+                    {arguments.json: json.dumps(report, indent=1) + "\n"}, signature=b'"warm_start"'
                 )
                 print(line(row), flush=True)
-    print("", report["device"], *summary(report["rows"]), sep="\n")
+    print("", report["device"], sep="\n")
+    return rows
+
+
+def parse_arguments(given: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = parser_for(__doc__, JOBS, Path("out/language-kernels"))
+    parser.add_argument(
+        "--int4-seconds",
+        type=functools.partial(_budget, shapes=len(TOKENS)),
+        default=30,
+        help="to tune one weight for all its nine M",
+    )
+    parser.add_argument("--no-gemlite", dest="gemlite", action="store_false")
+    return parser.parse_args(given)
+
+
+def main(given: Sequence[str] | None = None) -> None:
+    print(*summary(run_jobs(JOBS, "cold", parse_arguments(given))), sep="\n")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from heron_tune.measure.gpu.vendor.pytorch import as_ours, eager
+from heron_tune.measure.gpu.vendor.pytorch import SDPA_BACKENDS, as_ours, attention, eager
 from heron_tune.measure.gpu.vendor.race import lenient
 from heron_tune.schedules.ops.epilogue import EPILOGUES
 from heron_tune.schedules.testdata import make_test_data
@@ -32,6 +32,12 @@ TASKS = [
         task_of("grouped_gemm", 5, 9, 32, 24, dtype="bf16", layout=x, epilogue=("relu",))
         for x in ("NT", "NN")
     ),
+    task_of("softmax", 5, 24),
+    task_of("rms_norm", 5, 24, epsilon=0.5, epilogue=("bias",)),
+    task_of("layer_norm", 5, 24, residual=True),
+    task_of("attention", 2, 4, 2, 5, 9, 8, causal=True, layout="BSHD"),
+    task_of("attention", 2, 2, 2, 5, 9, 8, causal=True, mask="boolean", mask_shape=("batch", 1, 1, "keys")),
+    task_of("attention", 2, 2, 1, 5, 9, 8, mask="additive", scale=0.2),
 ]
 
 
@@ -70,6 +76,8 @@ def test_eager_pytorch_computes_the_task_within_a_vendors_tolerance(task):
     data = lenient(make_test_data(task))
     arrays = {**data.inputs, "dense": np.zeros_like(data.expected)}
     tensors = {x.name: as_tensor(arrays[x.name], x.dtype) for x in task.tensors}
-    output = as_ours(task.problem, eager(task.problem)(tensors))
+    is_attention = task.problem.op == "attention"
+    peer = attention(task.problem, SDPA_BACKENDS["flash"]) if is_attention else eager(task.problem)
+    output = as_ours(task.problem, peer(tensors))
     assert output.dtype == tensors["dense"].dtype
     np.testing.assert_allclose(output.double(), data.expected, data.relative, data.absolute)
