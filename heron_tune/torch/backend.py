@@ -1,4 +1,4 @@
-"""The torch.compile backend: Inductor, with the graph's products, attention and norms handed to tuned kernels first."""
+"""The torch.compile backend: Inductor, after products, attention and norms are handed to tuned kernels."""
 
 import contextlib
 import functools

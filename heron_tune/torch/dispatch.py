@@ -25,7 +25,7 @@ def by_rows(problem: Problem, ours: Mapping[range, Kernel]) -> Kernel:
         return next((ours[x] for x in ranges if rows in x), otherwise)
 
     def attention(inputs: Sequence[Any], output: Any) -> None:
-        has_keys = not keys or inputs[1].shape[2] in keys
+        has_keys = not keys or inputs[2].shape[2] == inputs[1].shape[2] in keys
         (kernel_for(inputs[0].shape[2]) if has_keys else otherwise)(inputs, output)
 
     if problem.op == "attention":

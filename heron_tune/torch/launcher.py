@@ -101,11 +101,11 @@ class RangeLauncher(Launcher):
 
 
 class AttentionLauncher(Launcher):
-    """For symbolic lengths. Each size and stride is a number times powers of the queries and the keys."""
+    """For symbolic lengths. Each size and stride is a number times some of the lengths of Q, K and V."""
 
     def __init__(self, call: Call, kernel: Kernel) -> None:
         super().__init__(call, kernel)
-        lengths = [x.shape[2] for x in call.sources[:2]]
+        lengths = [x.shape[2] for x in call.sources[:3]]
         every = call.shape, call.strides, *self._wanted
         self._sizes = [[_factored(x, lengths) for x in sizes] for sizes in every]
         self.name = f"heron_tune_{digest_of(call.problem, self._sizes, self._device)}"
@@ -124,9 +124,8 @@ class AttentionLauncher(Launcher):
         return self._lowered(inputs, wanted, shape, strides)
 
     def _sizes_for(self, shapes: Sequence[Any]) -> list[tuple[Any, ...]]:
-        lengths = shapes[0][2], shapes[1][2]
         return [
-            tuple(math.prod((lengths[x] for x in places), start=factor) for factor, places in sizes)
+            tuple(math.prod((shapes[x][2] for x in places), start=factor) for factor, places in sizes)
             for sizes in self._sizes
         ]
 

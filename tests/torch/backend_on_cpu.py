@@ -44,10 +44,13 @@ def operations(problem):
 @pytest.mark.parametrize("freeze", [False, True])
 def test_a_decoder_joins_its_projections_and_fuses_its_gate(ran, freeze):
     same_as_eager(Decoder().half().eval(), half(2, 3, 128), freeze=freeze)
-    widths = [operator_of(x).shapes(x)[-1][-1] for x in ran]
-    assert widths == [128 + 64 + 64, 128, 192, 128]
-    assert str(ran[2]) == "dual_gemm [6, 128, 192] float16"
-    assert [x.epilogue for x in ran] == [(), ("residual",), (), ("residual",)]
+    norm, first = ([], "gemm") if freeze else (["rms_norm"], "custom")
+    assert [x.op for x in ran] == [*norm, first, "attention", "gemm", *norm, "dual_gemm", "gemm"]
+    products = [x for x in ran if x.op not in ("rms_norm", "attention")]
+    assert [operator_of(x).shapes(x)[-1][-1] for x in products] == [128 + 64 + 64, 128, 192, 128]
+    assert [x.epilogue for x in products] == [(), ("residual",), (), ("residual",)]
+    assert [x.norm for x in products] == ["rms" if freeze else "", ""] * 2
+    assert ran[len(norm) + 1].strides == ((768, 32, 256),) * 3 + ((),)  # slices of the joined product
 
 
 def test_a_residual_is_left_to_a_norm_that_reads_it_anyway(ran):

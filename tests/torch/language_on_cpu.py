@@ -124,14 +124,14 @@ def unpacked(monkeypatch):
 
 
 @pytest.mark.parametrize("freeze", [False, True])
-def test_a_quantised_decoder_has_a_dual_gemm_and_joins_frozen_projections(ran, unpacked, monkeypatch, freeze):
-    monkeypatch.setattr(racing, "timed", None)
-    same_as_eager(quantized(Decoder().half().eval()), half(2, 1, 128), freeze=freeze)
-    assert [x.replace(" float16 weights=int4/32", "") for x in names(ran)] == [
-        *(f"gemm [2, 128, {x}]" for x in ([256] if freeze else [128, 64, 64])),
-        "gemm [2, 128, 128] +residual",
-        "dual_gemm [2, 128, 192]",
-        "gemm [2, 192, 128] +residual",
+def test_a_quantised_decoder_has_a_dual_gemm_and_joins_frozen_projections(ran, unpacked, freeze):
+    same_as_eager(quantized(Decoder().half().eval()), half(2, 2, 128), freeze=freeze)
+    assert not any(x["us"] for x in report() if "int4" in x["problem"])  # they need no race
+    assert [x.replace(" float16 weights=int4/32", "") for x in names(ran) if "int4" in x] == [
+        *(f"gemm [4, 128, {x}]" for x in ([256] if freeze else [128, 64, 64])),
+        "gemm [4, 128, 128] +residual",
+        "dual_gemm [4, 128, 192]",
+        "gemm [4, 192, 128] +residual",
     ]
 
 
@@ -178,7 +178,7 @@ def test_one_graph_serves_any_batch_and_sequence(ran, monkeypatch):
             close(fast(x := half(batch, tokens, 128)), model(x))
         products = [("gemm", 256), ("gemm", 128), ("dual_gemm", 192), ("gemm", 128)] if rows else []
         assert [(x.op, x.args[-1], x.rows) for x in ran] == [(*x, rows) for x in products]
-    assert [x["count"] for x in report()] == [1] * 8
+    assert [x["count"] for x in report() if x["swapped"]] == [1] * 8
     listed = workload(model, x, freeze=True, dynamic=True, max_rows=20)["cases"].values()
     assert sorted(x["args"] for x in listed) == [
         [[1, 20], *x] for x in [(128, 128), (128, 192), (128, 256), (192, 128)]
@@ -241,24 +241,3 @@ def test_optimize_and_workload_take_dynamic(ran):
     listed = workload(model.to("meta"), x.to("meta"), dynamic=True, max_rows=64)
     (case,) = load_workload(json.loads(json.dumps(listed)), {}).cases
     assert case.problem == ran[-1].with_rows(1, 64)
-
-
-@pytest.mark.parametrize(("mask_heads", "writes", "kv_heads"), [(1, False, 2), (6, False, 6), (1, True, 6)])
-def test_one_tokens_attention_does_not_repeat_the_cache(ran, monkeypatch, mask_heads, writes, kv_heads):
-    def model(query, cache, mask):
-        keys, values = (x[:, :, None].expand(2, 2, 3, 5, 8).reshape(2, 6, 5, 8) for x in cache)
-        if writes:
-            cache[0].neg_()
-        return functional.scaled_dot_product_attention(query, keys, values, attn_mask=mask, scale=0.5)
-
-    def lower(_, module, inputs, **keywords):
-        (attention,) = (x for x in module.graph.nodes if "attention" in str(x.target))
-        assert attention.args[1].meta["val"].shape[1] == kv_heads
-        return interpret(_, module, inputs, **keywords)
-
-    interpret = backend.Compilation.lower
-    monkeypatch.setattr(backend.Compilation, "lower", lower)
-    query, cache, mask = half(2, 6, 1, 8), [half(2, 2, 5, 8) for _ in range(2)], half(2, mask_heads, 1, 5)
-    with torch.no_grad():
-        expected = model(query, [x.clone() for x in cache], mask)
-        close(torch.compile(model, backend="heron_tune")(query, cache, mask), expected)

@@ -19,6 +19,8 @@ class Decoder(nn.Module):
         )
         self.gate, self.up = (nn.Linear(width, hidden, bias=False) for _ in range(2))
         self.down = nn.Linear(hidden, width, bias=False)
+        for norm in self.first_norm, self.second_norm:
+            nn.init.uniform_(norm.weight, 0.5, 1.5)
 
     def forward(self, x):
         normed = self.first_norm(x)
@@ -27,6 +29,38 @@ class Decoder(nn.Module):
         x = x + self.o(context.transpose(1, 2).flatten(2))
         normed = self.second_norm(x)
         return x + self.down(functional.silu(self.gate(normed)) * self.up(normed))
+
+
+class Encoder(nn.Module):
+    """A BERT layer, whose norms follow the residuals."""
+
+    def __init__(self, width=64, head=32):
+        super().__init__()
+        self.head, self.norms = head, nn.ModuleList(nn.LayerNorm(width, 1e-12) for _ in range(2))
+        self.q, self.k, self.v, self.o, self.last = (nn.Linear(width, width) for _ in range(5))
+        for x in self.norms.parameters():
+            nn.init.normal_(x)
+
+    def forward(self, x):
+        q, k, v = (f(x).unflatten(-1, (-1, self.head)).transpose(1, 2) for f in (self.q, self.k, self.v))
+        context = functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).contiguous()
+        x = self.norms[0](self.o(context.flatten(2)) + x)
+        return self.norms[1](self.last(x) + x)
+
+
+class LlamaNorm(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(width))
+
+    def forward(self, x):
+        wide = x.float()
+        return self.weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def repeated(x, times):
+    """Each head of K or V, for every query head that shares it."""
+    return x[:, :, None].expand(-1, -1, times, -1, -1).reshape(len(x), -1, *x.shape[2:])
 
 
 class Bottleneck(nn.Module):

@@ -47,9 +47,13 @@ def attention_call(node: FxNode, known: Mapping[FxNode, Shape], max_rows: int | 
         raise UnfitError("it has dropout")
     if value_of(query).dtype == torch.float32:
         raise UnfitError("it is in float32")
-    if shape_of(value) != shape_of(key) or shape_of(key) != (batch, kv_heads, keys, head):
+    # K and V may have a symbol each for their length. A call then compares the two.
+    values = shape_of(value)[2] if is_symbolic(min(keys, shape_of(value)[2])) else keys
+    if [shape_of(key), shape_of(value)] != [(batch, kv_heads, x, head) for x in (keys, values)]:
         raise UnfitError("its values are not of the shape of its keys")
-    if is_symbolic(batch, heads, kv_heads, head) or not isinstance(scale := given["scale"], float | None):
+    if is_symbolic(batch, heads, kv_heads, head) or not isinstance(
+        scale := given["scale"], int | float | None
+    ):
         raise UnfitError("its scale, or sizes other than its lengths, are symbolic")
     if (
         given["is_causal"]
@@ -65,7 +69,7 @@ def attention_call(node: FxNode, known: Mapping[FxNode, Shape], max_rows: int | 
         source, described = _mask(mask, query, keys)
         sources, options = [*sources, source], options | described
     if scale is not None and not math.isclose(scale, head**-0.5):
-        options["scale"] = scale
+        options["scale"] = float(scale)
     dtype, args = operand_type(query, key, None), (batch, heads, kv_heads, queries, keys, head)
     problem = Problem("attention", args, dtype, dtype, causal=bool(given["is_causal"]), **options)
     if is_symbolic(queries):

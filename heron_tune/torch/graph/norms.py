@@ -62,8 +62,10 @@ class Norm:
     def is_of_a_sum(self) -> bool:
         if self.op == "softmax" or self.x.target is not aten.add.Tensor or self.x.kwargs:
             return False
-        kinds = {(shape_of(x), value_of(x).dtype) for x in (self.x, *self.x.all_input_nodes)}
-        return len(self.x.all_input_nodes) == 2 and len(kinds) == 1
+        with contextlib.suppress(UnfitError):  # a term may be a symbolic number
+            kinds = {(shape_of(x), value_of(x).dtype) for x in (self.x, *self.x.all_input_nodes)}
+            return len(self.x.all_input_nodes) == 2 and len(kinds) == 1
+        return False
 
 
 def norms_in(nodes: Iterable[FxNode]) -> list[Norm]:
@@ -162,7 +164,7 @@ class _Chain:
     def reduced(self, node: FxNode) -> FxNode:
         given = arguments_of(node)
         last = ([-1], [len(shape_of(self.x)) - 1])
-        _require(given["keepdim"] and list(given["dim"] or ()) in last)
+        _require(shape_of(self.x) and given["keepdim"] and list(given["dim"] or ()) in last)
         return node
 
     def note(self, node: FxNode) -> FxNode:
@@ -172,7 +174,7 @@ class _Chain:
     def then(self, node: FxNode, operator: Any, fits: Callable[..., object] = lambda *_: True) -> FxNode:
         """The reader of `node` that applies the operator. `fits` is given its arguments, without casts."""
         for user in _past_casts(node):
-            if operator_of(user) is operator and not user.kwargs and fits(*map(_uncast, user.args)):
+            if _applies(user, operator) and fits(*map(_uncast, user.args)):
                 for x in user.all_input_nodes:
                     self._note_casts(x)
                 return self.note(user)
@@ -190,7 +192,7 @@ class _Chain:
         """As many of these steps as follow, each with a parameter for every column."""
         for operator in operators:
             user, *others = *_past_casts(node), None
-            if others != [None] or operator_of(user) is not operator or user.kwargs:
+            if others != [None] or not _applies(user, operator):
                 break
             found = [_unwidened(x) for x in user.all_input_nodes if _uncast(x) is not node]
             if len(found) != 1 or shape_of(found[0]) != shape_of(self.x)[-1:]:
@@ -253,6 +255,12 @@ _READERS = {aten.amax.default: _softmax, aten.mean.dim: _rms_norm, aten.var_mean
 def _require(condition: object) -> None:
     if not condition:
         raise UnfitError("it is another computation")
+
+
+def _applies(node: FxNode, operator: Any) -> bool:
+    """With no `alpha`, rounding mode or type of its own."""
+    most = 3 if operator in (aten.sum, aten.mean) else 2
+    return operator_of(node) is operator and not node.kwargs and len(node.args) <= most
 
 
 def _is_cast(node: Any) -> bool:
