@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-import tvm_ffi
 from tvm import te, tirx
 
 from ..aliases import Buffer, Index, IRExpr
@@ -19,7 +18,7 @@ from .axes import Axis, Fold, Linear, Place
 from .concatenation import Concatenation
 from .operand import Operand
 from .reduction import Reduction, reduction_of
-from .stages import inlined, is_expert_of_row, is_load, loads, map_loads, uncast
+from .stages import are_equal, inlined, is_expert_of_row, is_load, loads, map_loads, uncast
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,7 +172,7 @@ def _factors(reduction: Reduction, dtype: DType) -> list[IRExpr]:
     if len(reduction.terms) == 1:
         return first
     for (shared, own), (same, other) in itertools.product(*((x, x[::-1]) for x in (first, *others))):
-        if len(reduction.terms) == 2 and tvm_ffi.structural_equal(inlined(shared), inlined(same)):
+        if len(reduction.terms) == 2 and are_equal(shared, same):
             return [shared, own, other]
     raise InputError(
         f"{reduction.name} needs {len(reduction.terms)} accumulators, and tensor-core kernels have one, "

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping
 
 import tvm
+import tvm_ffi
 from tvm import te, tirx
 
 from ..aliases import Buffer, Index, IRExpr
-from ..ir import is_call, rewrite, substitute
+from ..ir import helper, is_call, rewrite, substitute
 from ..ops.grouped import EXPERT_OF_ROW
 
 
@@ -72,3 +73,13 @@ def formula_at(stage: te.Tensor, index: list[Index]) -> IRExpr:
 def inlined(expr: IRExpr) -> IRExpr:
     """Replace each read of an elementwise stage with that stage's formula."""
     return map_loads(expr, lambda x, index: inlined(formula_at(x, index)) if is_elementwise(x) else x(*index))
+
+
+def are_equal(a: IRExpr, b: IRExpr) -> bool:
+    """TVM's own test raises an error on two tensors of one shape, so each is replaced by a name."""
+    numbers: dict[te.Tensor, int] = {}
+
+    def named(tensor: te.Tensor, index: list[IRExpr]) -> IRExpr:
+        return helper(f"tensor_{numbers.setdefault(tensor, len(numbers))}", *index, returns=str(tensor.dtype))
+
+    return bool(tvm_ffi.structural_equal(*(map_loads(inlined(x), named) for x in (a, b))))

@@ -24,6 +24,12 @@ GOLDEN = {
         "hopper",
         {"dense.tile_i": 16, "dense.tile_j": 64, "dense.partial.split": 2, f"{WGMMA}.swap": 1},
     ),
+    "hopper_int4": (
+        gemm(16, 4096, 4096, "bf16", weight_dtype="int4", group_size=128, least_rows=1),
+        "hopper",
+        {"dense.tile_i": 16, "dense.tile_j": 64, f"{WGMMA}.swap": 1, f"{WGMMA}.panels": 2}
+        | {f"{WGMMA}.stages": 4},
+    ),
     "mma_pipelined": (
         gemm(256, 256, 256, gpu="rtx3080"),
         "mma",
