@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from heron_tune.schedules.dtypes import TFLOAT32, Array
-from heron_tune.schedules.ops.attention.operator import MASK
+from heron_tune.schedules.ops.attention.variant import MASK
 from heron_tune.schedules.ops.grouped import OFFSETS
 from heron_tune.schedules.ops.problem import Arrays, Tensor
 from heron_tune.schedules.task import Task

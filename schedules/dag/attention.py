@@ -18,7 +18,7 @@ from ..aliases import Buffer, Index, IRExpr, Var
 from ..errors import InputError
 from ..kernel import KEYS, ROWS, Size
 from ..ops import operator_of
-from ..ops.attention.operator import from_order, in_order
+from ..ops.attention.layouts import from_order, in_order
 from ..ops.attention.variant import ORDERS, Band
 from ..ops.problem import Problem, Tensor
 from .access import limits_of

@@ -47,6 +47,9 @@ OPERATORS = {
     "t3d": transposed(functional.conv_transpose3d),
     "dep": lambda args, A, B: convolution(functional.conv2d)(args, A, B, args[3]),
     "dep_nhwc": lambda args, A, B: channels_last(args, A, B, args[3]),
+    "attention": lambda _, Q, K, V: functional.scaled_dot_product_attention(
+        Q, K, V, is_causal=True, enable_gqa=True
+    ),
 }
 CHANNELS_FIRST = ("c1d", "c2d", "c3d", "t1d", "t2d", "t3d", "dep")
 ACTIVATIONS = {
@@ -60,7 +63,7 @@ ACTIVATIONS = {
 def output_of(op, args, groups, epilogue, arrays):
     tensors = {name: torch.from_numpy(x) for name, x in arrays.items()}
     options = {"groups": groups} if groups > 1 else {}
-    output = OPERATORS[op](args, *(tensors[name] for name in "AB" if name in tensors), **options)
+    output = OPERATORS[op](args, *(tensors[name] for name in "ABQKV" if name in tensors), **options)
     for step in epilogue:
         if step in ACTIVATIONS:
             output = ACTIVATIONS[step](output)

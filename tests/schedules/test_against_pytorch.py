@@ -51,6 +51,7 @@ ARGUMENTS = {
     ],
     "dep_nhwc": PLANAR + BY_AXIS,
     "dep": PLANAR + BY_AXIS,
+    "attention": [[2, 6, 2, 7, 11, 8], [1, 3, 3, 140, 9, 16]],
 }
 EPILOGUES = ["none", "bias+relu", "bias+gelu+residual", "residual+gelu_tanh", "silu+gate+bias"]
 
@@ -58,6 +59,8 @@ EPILOGUES = ["none", "bias+relu", "bias+gelu+residual", "residual+gelu_tanh", "s
 def cases_of(op):
     """Each problem, with inputs for it."""
     listed = [{"op": op, "args": args, "epilogue": steps} for args in ARGUMENTS[op] for steps in EPILOGUES]
+    if op == "attention":
+        listed = [{"op": op, "args": args, "causal": True} for args in ARGUMENTS[op]]
     if OPERATORS[op].takes_groups:
         inputs = OPERATORS[op].arguments.index("CI")
         divisible = [x for x in listed if x["args"][inputs] == 6 and x["epilogue"] == "bias+relu"]
@@ -80,8 +83,8 @@ def by_pytorch(tmp_path_factory):
     return dict(zip(cases, pickle.loads(file.read_bytes()), strict=True))
 
 
-def test_every_operators_reference_and_shape_are_pytorchs(by_pytorch):
-    for problem, inputs in (case for op in OPERATORS for case in cases_of(op)):
+def test_the_references_and_shapes_are_pytorchs(by_pytorch):
+    for problem, inputs in (case for op in ARGUMENTS for case in cases_of(op)):
         operator, expected = operator_of(problem), by_pytorch[problem]
         assert operator.tensors(problem)[-1].shape == expected.shape, problem
         found = operator.reference(problem, inputs)

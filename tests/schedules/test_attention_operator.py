@@ -229,6 +229,8 @@ def test_a_users_score_is_captured_with_its_band(name):
     score, others, band, plain = SCORES[name]
     task = Task(problem_of(*users(score, others)), preset("h100"))
     assert (task.problem.op, task.problem.args, attention_of(task.problem).band) == ("attention", ARGS, band)
+    low, high = (default if x is None else x for x, default in zip(band, (-Q, K), strict=True))
+    assert task.flops == 4 * B * H * D * ((low <= J - I) & (high >= J - I)).sum()
     data = make_test_data(task)
     v, *given, q, k = data.inputs.values()
     np.testing.assert_allclose(data.expected, plainly(q, k, v, lambda s: plain(s, *given)), atol=1e-5)

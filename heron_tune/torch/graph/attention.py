@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from heron_tune.schedules.ops.attention.operator import GRANULE
+from heron_tune.schedules.ops.attention.layouts import GRANULE
 from heron_tune.schedules.ops.problem import Problem, Shape
 
 from .calls import Call, checked_call

@@ -10,10 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from ...dtypes import Array
-from ...elementwise.nodes import Node, total
 from ...elementwise.to_numpy import evaluated
 from ..problem import Arrays, Values
-from .variant import Band, Variant
+from .variant import Band, Variant, scale_of
 
 BLOCK_QUERIES = 128
 MOST_THREADS = 8
@@ -24,7 +23,7 @@ LARGEST_SCORE = 2.0**15
 def attend(variant: Variant, q: Array, k: Array, v: Array, others: Arrays) -> tuple[Values, float]:
     """The output, and the size of the largest score that matters to it. All are [B, H, S, D]."""
     batches, heads, queries, _ = q.shape
-    output, group, scale = np.zeros(q.shape), heads // k.shape[1], _scale_of(variant.score)
+    output, group, scale = np.zeros(q.shape), heads // k.shape[1], scale_of(variant.score)
 
     def one_head(place: tuple[int, ...]) -> float:
         batch, head = place
@@ -35,7 +34,9 @@ def attend(variant: Variant, q: Array, k: Array, v: Array, others: Arrays) -> tu
             columns = _seen(variant.band, rows, len(keys))
             if columns.start >= columns.stop:
                 continue
-            scores = (q[batch, head, rows].astype(np.float64) * (scale or 1)) @ keys[columns].T
+            scores = (q[batch, head, rows].astype(np.float64) * (1 if scale is None else scale)) @ keys[
+                columns
+            ].T
             index = np.ogrid[rows, columns]
             if scale is None:
                 with np.errstate(all="ignore"):  # a branch that is not chosen may hold anything
@@ -75,19 +76,6 @@ def _threads_in_place_of_blas() -> Iterator[int]:
         yield min(len(os.sched_getaffinity(0)), MOST_THREADS)
     finally:
         set_threads(before)
-
-
-def scores_in(band: Band, queries: int, keys: int) -> int:
-    """How many of one head's scores the band keeps."""
-    (low, high), query = band, np.arange(queries)
-    starts = 0 * query if low is None else np.clip(query + low, 0, keys)
-    stops = keys if high is None else np.clip(query + high + 1, 0, keys)
-    return int(np.maximum(stops - starts, 0).sum())
-
-
-def _scale_of(score: Node) -> float | None:
-    is_plain = score.op == "mul" and score.args[0] == total() and score.args[1].is_constant
-    return float(score.args[1].detail) or None if is_plain else None
 
 
 def _seen(band: Band, rows: slice, keys: int) -> slice:

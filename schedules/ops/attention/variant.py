@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from ...dtypes import BOOL, UINT8
-from ...elementwise.nodes import Node, constant
+from ...elementwise.nodes import Node, constant, total
 from ..custom.definition import Definition, Input
 from ..custom.stored import STORED_TYPES, expression_of, listed, read_stored, require
 
@@ -18,6 +18,7 @@ FORMAT = 1
 AXES = ("batch", "heads", "queries", "keys")  # of a score
 OPERANDS = ("Q", "K", "V", "dense")
 ORDERS = ("BHSD", "BSHD", "HSD", "SHD", "SD")  # of an operand's axes: batch, heads, sequence and head
+MASK = "mask"  # the name of a built-in mask
 MASKED = constant(-math.inf)
 INPUT_TYPES = STORED_TYPES | {x.name: x for x in (BOOL, UINT8)}
 
@@ -50,6 +51,25 @@ class Variant:
             return any(side != AXES[axis] if x == index else axis in x.axes for x, side in sides)
 
         return not sees_index(self.score)
+
+
+def scale_of(score: Node) -> float | None:
+    """If the score is only the dot product times a constant."""
+    is_plain = score.op == "mul" and score.args[0] == total() and score.args[1].is_constant
+    return float(score.args[1].detail) if is_plain else None
+
+
+def scores_in(band: Band, queries: int, keys: int) -> int:
+    """How many of one head's scores the band keeps."""
+
+    def staircase(rows: int) -> int:
+        """The scores in so many rows, of which the first has none and each has one more, up to `keys`."""
+        rising = min(max(rows, 0), keys)
+        return rising * (rising - 1) // 2 + max(rows - keys, 0) * keys
+
+    low, high = band
+    first, stop = -queries if low is None else low, keys if high is None else high + 1
+    return max(staircase(stop + queries) - staircase(stop) - staircase(first + queries) + staircase(first), 0)
 
 
 def to_text(variant: Variant) -> str:
