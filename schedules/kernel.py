@@ -58,11 +58,12 @@ class TensorMap:
     strides: tuple[int | Size, ...]  # elements
     box: tuple[int, ...]  # of one copy, outermost first; rows that have a swizzle's width are swizzled
     window: Window | None = None  # with one, a box's rows are the same tap of successive windows
+    clips_box: bool = False  # whether the box has no more rows than a run-time M
 
     def at(self, rows: int, keys: int = 0) -> Self:
-        return replace(
-            self, shape=sizes_at(self.shape, rows, keys), strides=sizes_at(self.strides, rows, keys)
-        )
+        shape, strides = (sizes_at(x, rows, keys) for x in (self.shape, self.strides))
+        box = (min(self.box[0], rows), *self.box[1:]) if self.clips_box else self.box
+        return replace(self, shape=shape, strides=strides, box=box, clips_box=False)
 
     @property
     def swizzle(self) -> int | None:

@@ -299,7 +299,12 @@ def _encoding(spec: TensorMap, target: str, address: str) -> Iterator[str]:
         yield from [array("int", "lower", spec.window.lower), array("int", "upper", spec.window.upper)]
         function, extents = "im2col", ["lower", "upper", *spec.box[::-1]]
     else:
-        yield array("cuuint32_t", "box", spec.box_shape)
+        if spec.clips_box:
+            most, columns = spec.box
+            rows = f"(cuuint32_t)({ROWS} < {most} ? {ROWS} : {most})"
+            yield f"  const cuuint32_t box[] = {{{columns}, {rows}}};"
+        else:
+            yield array("cuuint32_t", "box", spec.box_shape)
         function, extents = "tiled", ["box"]
     kind, *manner = spec.enumerators
     arguments = _listed(

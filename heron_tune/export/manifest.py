@@ -225,7 +225,7 @@ def _launch_fields(launch: Launch) -> dict[str, Any]:
 def _fields_of(part: Launch | TensorMap) -> dict[str, Any]:
     """What follows a run-time M is written only where it is set, so that earlier releases read the rest."""
     fields = dataclasses.asdict(part)
-    return {key: x for key, x in fields.items() if x is not None or key != "row_tiles"}
+    return {key: x for key, x in fields.items() if x or key not in ("row_tiles", "clips_box")}
 
 
 def _export(fields: dict[str, Any], folder: Path) -> Export:

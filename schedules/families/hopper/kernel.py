@@ -106,7 +106,7 @@ class WarpSpecializedKernel:
             self.pipeline.producer_tail(w, self.scheduler.total_steps(w))
 
     def _load_all_steps(self, w: ClusterWriter) -> None:
-        size = sum(x.transaction_bytes(w.at) for x in self.loads)
+        size = sum(x.transaction_bytes(w) for x in self.loads)
         with self.scheduler.work_tiles(w) as work, w.loop("step", work.steps) as step:
             slot, mbarrier = self.pipeline.producer_acquire(w, work.steps_before + step, size)
             for operand in self.loads:

@@ -4,7 +4,7 @@ before:  X[x, k], read from global memory
 after:   slot[panel][row][128 bytes], swizzled, and filled by one TMA box for each panel
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
@@ -65,6 +65,8 @@ class TmaLoad:
         if view.row_period:
             stage.require(maximum(rows // blocks, 1).divides(view.row_period), "a box stays within one tap")
         stage.require(rows % (SWIZZLE_ROWS * blocks) == 0, "each block loads whole 8-row swizzle atoms")
+        if x.axis == 0 and (least := stage.task.problem.least_rows):
+            stage.require((blocks == 1) | (rows <= least), "a box that may be clipped is not multicast")
         keep_within_pieces(stage, x, grid.tile[x.axis])
         if x.concatenation:
             last = x.concatenation.widths[-1]
@@ -95,14 +97,19 @@ class TmaLoad:
         box = self._box_rows(w.at), PANEL_ROW // self.operand.dtype.size
         maps = [view.tensor_map(*box) for view in self._views]
         if self.operand.axis == 0:
-            maps = [following_rows(w.task, x) for x in maps]
+            maps = [replace(following_rows(w.task, x), clips_box=self._clips_box(w)) for x in maps]
         return [
             w.tensor_map(f"{self.operand.name}_piece_{n}" if n else self.operand.name, x)
             for n, x in enumerate(maps)
         ]
 
-    def transaction_bytes(self, at: Binding) -> int:
-        return at[self._panels] * self._box_rows(at) * at[self._multicast] * PANEL_ROW
+    def transaction_bytes(self, w: ClusterWriter) -> Index:
+        rows = tirx.min(w.rows, self._box_rows(w.at)) if self._clips_box(w) else self._box_rows(w.at)
+        return rows * (w.at[self._panels] * w.at[self._multicast] * PANEL_ROW)
+
+    def _clips_box(self, w: ClusterWriter) -> bool:
+        """As `_box_rows` does for a fixed M, where a run-time one may be less than a box."""
+        return self.operand.axis == 0 and 0 < w.task.problem.least_rows < self._box_rows(w.at)
 
     def load(self, w: ClusterWriter, work: WorkTile, step: Index, slot: IRExpr, mbarrier: IRExpr) -> None:
         at = w.at

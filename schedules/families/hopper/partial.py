@@ -45,9 +45,7 @@ class KPartition:
         stage.require(self.stream_k.implies(is_uneven), "stream-K evens out a persistent grid")
         stage.require(self.stream_k.implies(tiles * steps >= resident), "every share of stream-K has work")
         if grid.rows.vary:
-            stage.require(
-                self.stream_k.implies(grid.rows.is_steady), "stream-K's shares are the same on every call"
-            )
+            stage.require(self.stream_k == 0, "stream-K needs a fixed number of rows")
         # A whole wave joins the partial one, so that no tile is cut into more than two work tiles.
         self.streamed_tiles = where(self.stream_k, minimum(tiles, tiles % resident + resident), 0)
         if (largest := self.streamed_tiles * steps * resident).bounds[1] > LARGEST_INDEX:

@@ -96,7 +96,7 @@ class OperandLoad(Protocol):
     def tensor_maps(self, w: ClusterWriter) -> list[IRExpr]:
         """Those that it uses, to be prefetched."""
 
-    def transaction_bytes(self, at: Binding) -> int:
+    def transaction_bytes(self, w: ClusterWriter) -> Index:
         """That arrive in this block for one step, from its own loads and from its peers' multicasts."""
 
     def load(self, w: ClusterWriter, work: WorkTile, step: Index, slot: IRExpr, mbarrier: IRExpr) -> None:

@@ -27,7 +27,7 @@ class Ring:
             w.call("mbarrier_init", self._empty(w, w.lane), w.at[self._warps])
 
     def producer_acquire(
-        self, w: ClusterWriter, step: IRExpr, transaction_bytes: int
+        self, w: ClusterWriter, step: IRExpr, transaction_bytes: Index
     ) -> tuple[IRExpr, IRExpr]:
         """Wait until the step's slot is empty. Returns it, and the mbarrier that its loads complete."""
         slot = self._wait_until_empty(w, step)

@@ -15,7 +15,6 @@ from ...kernel import TensorMap
 from ...ops.quantization import FRAGMENT_K
 from ...plan import Stage
 from ...rules.tiled.dequantize import FRAGMENT_REGISTERS, Dequantizer, PackedPart, PackedTiles
-from ...space import Binding
 from .consumers import Consumers
 from .mainloop import InPlaceUpdate
 from .parts import ClusterWriter, Issue, Release, Step, WorkTile
@@ -49,8 +48,8 @@ class PackedLoad:
     def tensor_maps(self, w: ClusterWriter) -> list[IRExpr]:
         return [self._tensor_map(w, part) for part in self.tiles.parts]
 
-    def transaction_bytes(self, at: Binding) -> int:
-        return at[self.tiles.slot_bytes]
+    def transaction_bytes(self, w: ClusterWriter) -> Index:
+        return w.at[self.tiles.slot_bytes]
 
     def load(self, w: ClusterWriter, work: WorkTile, step: Index, slot: IRExpr, mbarrier: IRExpr) -> None:
         # A line of scales serves several steps, so it must not be hinted away.

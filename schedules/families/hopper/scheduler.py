@@ -136,7 +136,7 @@ class StaticScheduler:
 
     def row_tiles(self, at: Binding) -> RowTiles | None:
         grid = self._grid
-        return grid.rows.grid(at, self.blocks if at[self._streamed] else grid.counts[J] * grid.cluster_size)
+        return grid.rows.grid(at, grid.counts[J] * grid.cluster_size)
 
     def cluster_with_step(self, at: Binding, step: IRExpr) -> IRExpr:
         """The cluster whose stream-K share holds one of the streamed steps."""
@@ -161,5 +161,7 @@ class StaticScheduler:
             start = first + grid.coordinate(w, axis) * at[grid.tile[axis]]
             if self._is_ragged(at, axis) and not self.overhangs(at, axis):
                 start = tirx.min(start, grid.product.shape[axis] - at[grid.tile[axis]])
+            elif axis == I and w.task.problem.rows and not grid.product.has_experts:
+                start = tirx.max(tirx.min(start, w.rows - at[grid.tile[I]]), 0)
             starts.append(w.let(f"{AXES[axis]}0", start))
         return starts[I], starts[J]
