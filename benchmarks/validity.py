@@ -156,6 +156,19 @@ LANGUAGE["rows"] = [
     Problem("layer_norm", (517, 768), residual=True, dependent_launch=True),
     Problem("layer_norm", (33, 5121), *FP32, least_rows=20),
 ]
+JOINED = 150 * 3 * 4 * 64, 64, 3 * 4 * 64  # the strides of Q, K and V, as slices of one product's output
+LANGUAGE["attention"] = [
+    Problem("attention", (3, 12, 12, 512, 512, 128), *BF16, causal=True, dependent_launch=True),
+    Problem("attention", (9, 14, 2, 197, 333, 40), layout="BSHD"),
+    Problem(
+        "attention", (2, 32, 8, 1, 1500, 128), *BF16, mask="additive", mask_shape=("batch", "1", "1", "keys")
+    ),
+    Problem("attention", (2, 4, 4, 150, 150, 64), strides=(JOINED, JOINED, JOINED, (150 * 256, 64, 256))),
+    Problem("attention", (1, 3, 1, 130, 77, 256), *BF16, mask="boolean", causal=True),
+    Problem("attention", (5, 8, 4, 700, 700, 72), causal=True, least_rows=1, least_keys=1),
+    Problem("attention", (2, 2, 2, 65, 1001, 8), *BF16, scale=0.5, least_keys=17),
+    Problem("attention", (1, 4, 2, 300, 129, 168), causal=True),
+]
 
 
 def random_points(
@@ -214,6 +227,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--quick", action="store_true", help="every problem, with one point a family and one unusual input"
     )
+    parser.add_argument("--unusual", type=int, help="how many of a problem's points get unusual values too")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("out/validity"))
     arguments = parser.parse_args()
@@ -253,10 +267,11 @@ def main() -> int:
                 for record in records:
                     count(record.candidate, "ordinary values", record.failure)
                 sound = [record.candidate for record in records if not record.failure]
+                some = draw.sample(sound, min(arguments.unusual or len(sound), len(sound)))
                 kinds = kinds_for(batch[0].task)
                 if arguments.quick and kinds:
                     kinds = (draw.choice(kinds),)
-                for result in _with_unusual_values(builders, sound, kinds):
+                for result in _with_unusual_values(builders, some, kinds):
                     count(*result)
                 print(f"{len(sound)} of {len(records)} points: {batch[0].task.problem}", flush=True)
     for key, total in sorted(tried.items()):

@@ -63,10 +63,10 @@ def _only(warp: Warp, condition: Any) -> Iterator[bool]:
         warp.active = before
 
 
-def _uniform(value: Any, warp: Warp) -> int:
+def uniform(value: Any, warp: Warp) -> int:
     values = np.broadcast_to(value, (WARP, 1))[... if warp.active is None else warp.active]
     if values.min() != values.max():
-        raise Fault("the lanes of a warp disagree on a loop's extent")
+        raise Fault("the lanes of a warp disagree on a loop's extent or a pipeline's step")
     return int(values.max())
 
 
@@ -212,7 +212,7 @@ def _effect(node: IRNode) -> Value:
 def _loop(variable: Var, extent: Value, body: Action) -> Action:
     def run(warp: Warp) -> Iterator[Wait]:
         count = extent(warp)
-        for index in range(count if isinstance(count, int) else _uniform(count, warp)):
+        for index in range(count if isinstance(count, int) else uniform(count, warp)):
             warp.variables[variable] = index
             yield from body(warp)
 

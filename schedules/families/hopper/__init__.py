@@ -11,11 +11,15 @@ mainloop, because TMA reads zeros outside a tensor and drops writes outside it.
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from ...analytic import AnalyticModel
 from ...dag import product_of
+from ...dag.attention import attention_of
 from ...geometry import Column, Geometry
 from ...glossary import ACCUMULATOR, COMMON, OUTPUT, PARTIAL, SHARED_TILE, SQUARES, STAGING, Entry
 from ...lowering.program import Program
 from ...plan import Plan, PlanBuilder
+from ...rules import attention as attention_rules
+from ...rules.attention.model import AttentionModel
 from ...rules.common import block_tile, require_instruction
 from ...rules.pack import PackingKernel
 from ...rules.tiled import GLOSSARY
@@ -24,6 +28,7 @@ from ...rules.tiled.dequantize import Dequantizer
 from ...space import Binding, Term, where
 from ...task import Task
 from ..protocol import Family
+from .attention import plan_attention
 from .consumers import Consumers
 from .epilogue import StoreEpilogue
 from .kernel import WarpSpecializedKernel, dependent_launch
@@ -48,6 +53,8 @@ class Hopper(Family):
     takes_extensions = True
     unused_factors = ("sweeps", "thread_util")  # no thread copies a tile
     glossary = (
+        *attention_rules.GLOSSARY,
+        Entry("wgmma", "wgmma, 64 x {0}", attention_rules.SCORES, reads="scores*"),
         *COMMON,
         *GLOSSARY,
         Entry("tma_load", "TMA load", SHARED_TILE),
@@ -71,6 +78,8 @@ class Hopper(Family):
     )
 
     def plan(self, task: Task) -> Plan:
+        if task.problem.op == "attention" and (attention := attention_of(task.problem)):
+            return plan_attention(task, self.name, attention)
         instruction = require_instruction(task, self.name, "wgmma")
         builder = PlanBuilder(task, self.name, instruction.unit)
         product = readable_by_tma(product_of(task.problem, instruction.operand), instruction)
@@ -171,8 +180,12 @@ class Hopper(Family):
         )
         return builder.finish(geometry, emit, product)
 
-    def model(self, plan: Plan, geometry: Geometry[Column], cold: bool) -> HopperModel:
-        return HopperModel(plan, geometry, cold)
+    def model(self, plan: Plan, geometry: Geometry[Column], cold: bool) -> AnalyticModel:
+        return (
+            HopperModel(plan, geometry, cold)
+            if plan.product
+            else AttentionModel(plan, geometry, cold, math_share=0.9)
+        )
 
     def emulated_helpers(self) -> "Helpers":
         from .emulation import HELPERS

@@ -13,15 +13,17 @@ from ...emulator.helpers import (
     store_vector,
     syncthreads,
 )
+from ...emulator.interpreter import uniform
 from ...emulator.memory import Fault, Pointer, Registers
 from ...emulator.state import LANES, Block, Wait, Warp
 from ...emulator.tensor_cores import from_lanes, multiply_add, to_lanes, x_from_lanes
 from ...emulator.tma import MappedTensor, swizzle
 from ...hardware import WARP
+from ...rules.attention.emulation import HELPERS as ATTENTION
 from ...rules.tiled.emulation import HELPERS as TILED
 from ...rules.tiled.emulation import rounded, store_partials
 
-HELPERS = HelperTable(TILED, store_staged=store_vector)
+HELPERS = HelperTable(TILED | ATTENTION, store_staged=store_vector)
 HELPERS.ignore("setmaxnreg_inc", "setmaxnreg_dec", "prefetch_tensormap", "tma_prefetch")
 
 
@@ -67,13 +69,13 @@ def elect_one(_: Warp) -> Any:
 
 
 @HELPERS.per_warp
-def pipeline_slot(_: Warp, stages: int, step: int) -> int:
-    return step % stages
+def pipeline_slot(warp: Warp, stages: int, step: Any) -> int:
+    return uniform(step, warp) % stages
 
 
 @HELPERS.per_warp
-def phase_parity(_: Warp, stages: int, step: int) -> int:
-    return step // stages % 2
+def phase_parity(warp: Warp, stages: int, step: Any) -> int:
+    return uniform(step, warp) // stages % 2
 
 
 @HELPERS.per_warp

@@ -6,14 +6,19 @@ Products that one static `s_tir` schedule cannot express take the rules of `mult
 
 from typing import TYPE_CHECKING
 
+from ...analytic import AnalyticModel
 from ...analytic.tensor_cores import Costs, TensorCoreModel
 from ...dag import reduction_of
+from ...dag.attention import attention_of
 from ...geometry import Column, Geometry
 from ...glossary import ACCUMULATOR, FRAGMENTS, STAGING, Entry
 from ...plan import Plan
+from ...rules import attention as attention_rules
+from ...rules.attention.model import AttentionModel
 from ...rules.warp import GLOSSARY, WarpUnit, plan_warp_kernel
 from ...task import Task
 from ..protocol import Family
+from .attention import plan_attention
 from .intrinsics import MmaIntrinsics
 from .multistage import GLOSSARY as MULTISTAGE_GLOSSARY
 from .multistage import plan_multistage_kernel
@@ -42,6 +47,8 @@ class Mma(Family):
     sums_in_fp16 = True
     takes_extensions = True
     glossary = (
+        *attention_rules.GLOSSARY,
+        Entry("mma_sync", "mma.sync", attention_rules.SCORES, reads="scores*"),
         *MULTISTAGE_GLOSSARY,
         *GLOSSARY,
         Entry("ldmatrix", "ldmatrix", FRAGMENTS),
@@ -54,12 +61,18 @@ class Mma(Family):
     )
 
     def plan(self, task: Task) -> Plan:
+        if task.problem.op == "attention" and (attention := attention_of(task.problem)):
+            return plan_attention(task, self.name, attention)
         if task.problem.extensions or len(reduction_of(task.problem).terms) > 1:
             return plan_multistage_kernel(task, self.name)
         return plan_warp_kernel(task, self.name, UNIT)
 
-    def model(self, plan: Plan, geometry: Geometry[Column], cold: bool) -> MmaModel:
-        return MmaModel(plan, geometry, cold)
+    def model(self, plan: Plan, geometry: Geometry[Column], cold: bool) -> AnalyticModel:
+        return (
+            MmaModel(plan, geometry, cold)
+            if plan.product
+            else AttentionModel(plan, geometry, cold, math_share=0.6)
+        )
 
     def emulated_helpers(self) -> "Helpers":
         from .emulation import HELPERS

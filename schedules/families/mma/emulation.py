@@ -8,11 +8,12 @@ from ...emulator.memory import Pointer
 from ...emulator.state import Warp
 from ...emulator.tensor_cores import from_lanes, multiply_add, to_lanes, x_from_lanes
 from ...hardware import WARP
+from ...rules.attention import emulation as attention_emulation
 from ...rules.tiled import emulation as tiled_emulation
 from ...rules.warp import emulation as warp_emulation
 
 ADA_FP8_GROUP = 16  # products that are added at a time; Ada has the least precise fp8 mma.sync
-HELPERS = HelperTable(warp_emulation.HELPERS | tiled_emulation.HELPERS)
+HELPERS = HelperTable(warp_emulation.HELPERS | tiled_emulation.HELPERS | attention_emulation.HELPERS)
 
 
 @HELPERS.per_warp

@@ -52,6 +52,7 @@ class Attention(Operator):
     in_dtypes = (FLOAT16, BFLOAT16)
     layouts = (Problem.layout, "BSHD")
     is_product = False
+    is_chain = True
     row_argument, key_argument = "queries", "keys"
     takes_attention_keys = True
 

@@ -1,0 +1,31 @@
+"""The stages of attention that the hopper and mma families share.
+
+    Q.shared, K.shared -> scores -> probabilities -> dense.*.accumulator -> dense.partial -> dense
+                                       V.shared ---/
+
+A block takes a tile of queries, and steps through the keys that it can see. The scores never leave the
+registers: an accumulator's fragments are laid out as the next product's first operand is.
+"""
+
+from ...glossary import ACCUMULATOR, OUTPUT, PARTIAL, Entry
+from ...lowering.program import cuda_source
+
+SCORES, PROBABILITIES = "scores", "probabilities"  # the names of two stages
+GLOSSARY = (
+    Entry("scores", "exp2 of a score, less its row's max", PROBABILITIES, reads="shift"),
+    Entry("scores", "mask a score at an edge", SCORES, reads="visible*"),
+    Entry("scores", "change a score", SCORES, reads="scores"),
+    Entry("row_max", "take a score into its row's max", PROBABILITIES, reads="scores"),
+    Entry("pack_fragment", "round a fragment to the input type", PROBABILITIES),
+    Entry("context", "rescale an entry", ACCUMULATOR, reads="correction"),
+    Entry("store_vector", "store a partial result", PARTIAL, reads="partial*"),
+    Entry("load_coherent", "load a partial result", PARTIAL, reads="partial*"),
+    Entry("store_fragments", "divide by the row's sum, and store two fragments", OUTPUT),
+    Entry("named_barrier_sync", "wait at a named barrier"),
+)
+
+
+def attention_source() -> str:
+    return cuda_source(__package__.replace("attention", "tiled"), "tiled") + cuda_source(
+        __package__, "attention"
+    )
