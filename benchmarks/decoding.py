@@ -8,15 +8,12 @@ compile side by side, and take turns at the GPU.
 import argparse
 import contextlib
 import copy
-import fcntl
 import functools
 import json
-import os
 import statistics
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +28,10 @@ from transformers.masking_utils import sdpa_mask
 from heron_tune.quantization.pytorch import unpack
 from heron_tune.support.files import replace_files
 from heron_tune.torch import QuantizedLinear
-from heron_tune.torch.backend import Compilation
 from heron_tune.torch.outcomes import Report
 
 from .models import llama
+from .turns import TunedInTurn, compiled_but_not_run, launched, turn, turn_to_measure
 from .whole_models import kernel_times
 
 CONFIGURATIONS = ("int4-1", "int4-16", "bf16-1", "bf16-16")  # the weights and the batch
@@ -193,45 +190,6 @@ def microseconds(call: Callable[[], Any]) -> float:
     return float(start.elapsed_time(stop)) * 1e3
 
 
-@contextlib.contextmanager
-def turn(folder: Path) -> Iterator[None]:
-    """At the GPU. The system frees the lock of a process that fails."""
-    torch.cuda.synchronize()
-    with (folder / ".turn").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-        torch.cuda.synchronize()
-
-
-class TunedInTurn(Compilation):
-    def __init__(self, options: dict[str, Any], folder: Path) -> None:
-        super().__init__(options)
-        self._folder, self.seconds = folder, 0.0
-
-    def rewrite(self, *args: Any) -> Any:
-        with turn(self._folder):
-            start, replaced = time.monotonic(), super().rewrite(*args)
-            self.seconds += time.monotonic() - start
-        return replaced
-
-
-def compiled(decoder: Decoder, backend: Callable[..., Any], folder: Path) -> Callable[[], Any]:
-    """The first call of a graph takes a turn, as Triton times its kernels then."""
-
-    def in_turn(module: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
-        graph, turns = backend(module, inputs), [turn(folder)]
-
-        def run(*args: Any) -> Any:
-            with turns.pop() if turns else contextlib.nullcontext():
-                return graph(*args)
-
-        return run
-
-    step: Callable[[], Any] = torch.compile(decoder.step, backend=in_turn, fullgraph=True, dynamic=False)
-    step()
-    return step
-
-
 class Configuration:
     """Both sides' models, and the logits that they should give."""
 
@@ -261,10 +219,10 @@ class Configuration:
         ours = TunedInTurn({"time_budget": self._arguments.seconds, "freeze": True, **options}, folder)
         peer = functools.partial(compile_fx, config_patches=options)
         with sdpa_kernel(ATTENTIONS[attention][1]) if attention in ATTENTIONS else contextlib.nullcontext():
-            steps = {"ours": compiled(self._decoders["ours"], ours, folder)}
+            steps = {"ours": compiled_but_not_run(self._decoders["ours"].step, ours)}
             with torch._inductor.config.patch(freezing=True):
-                steps["peer"] = compiled(self._decoders["peer"], peer, folder)
-            with turn(folder), torch.compiler.set_stance("fail_on_recompile"):  # it would wait for this turn
+                steps["peer"] = compiled_but_not_run(self._decoders["peer"].step, peer)
+            with turn_to_measure(folder):
                 found = self._measured({x: Replayed(self._decoders[x], step) for x, step in steps.items()})
         print(products := Report.of(ours.outcomes), flush=True)
         return found | {
@@ -303,11 +261,8 @@ def in_this_process(name: str, arguments: argparse.Namespace) -> None:
 
 def started(name: str, arguments: argparse.Namespace) -> subprocess.Popen[bytes]:
     (arguments.out / f"{name}.json").unlink(missing_ok=True)
-    cores = max((os.cpu_count() or 1) // len(arguments.configuration), 1)
-    environment = {"TORCHINDUCTOR_COMPILE_THREADS": str(cores), **os.environ}
-    environment["HERON_TUNE_CACHE"] = str(arguments.library or arguments.out / "cache")
-    command = [sys.executable, "-m", "benchmarks.decoding", *sys.argv[1:], "--only", name]
-    return subprocess.Popen(command, env=environment)
+    words, library = [*sys.argv[1:], "--only", name], arguments.library or arguments.out / "cache"
+    return launched("benchmarks.decoding", words, library, len(arguments.configuration))
 
 
 def parsed(words: Sequence[str] | None = None) -> argparse.Namespace:

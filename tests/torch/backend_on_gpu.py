@@ -37,7 +37,7 @@ class Both(nn.Module):
 
     def forward(self, x):
         image = self.block(x)
-        return image, self.decoder(image.flatten(2).mT)
+        return image, self.decoder(image.flatten(2).mT.contiguous())
 
 
 def test_optimize_runs_the_kernels_that_it_reports_and_a_second_call_tunes_nothing(launches, monkeypatch):
@@ -49,7 +49,7 @@ def test_optimize_runs_the_kernels_that_it_reports_and_a_second_call_tunes_nothi
     with torch.no_grad():
         with torch.cuda.graph(graph):
             outputs = fast(x)
-        assert len(launches) == sum(row["count"] for row in fast.heron_tune_report) == 8
+        assert len(launches) == sum(row["count"] for row in fast.heron_tune_report) == 11
         x.normal_()
         graph.replay()
         close(outputs, model(x))

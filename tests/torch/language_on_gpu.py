@@ -70,14 +70,14 @@ def test_fp8_with_row_and_block_scales():
 
 
 @torch.no_grad()
-def test_a_quantised_decoder_is_four_launches(launches):
+def test_a_quantised_decoder_is_four_products(launches):
     model, x = quantized(Decoder().cuda().bfloat16().eval(), zero_points=True), random(4, 2, 128)
     expected = model(x)  # while the library is empty, so PyTorch computes it
     (fast := compiled(model, freeze=True))(x)
-    assert [x.split()[0] for x in swapped()] == ["gemm", "gemm", "dual_gemm", "gemm"]
+    assert [x.split()[0] for x in swapped()] == ["rms_norm", "gemm", "attention", "gemm", "dual_gemm", "gemm"]
     launches.clear()
     close([fast(x)], [expected])
-    assert len(launches) == 4
+    assert len(launches) == 7
 
 
 @torch.no_grad()
