@@ -29,8 +29,15 @@ def transposed(function):
     return convolve
 
 
+def by_experts(_, A, B, offsets):
+    rows = A.tensor_split(offsets[:-1].tolist())
+    return torch.cat([functional.linear(x, weights) for x, weights in zip(rows, B, strict=True)])
+
+
 OPERATORS = {
     "gemm": lambda _, A, B: functional.linear(A, B),
+    "dual_gemm": lambda _, A, B1, B2: functional.silu(functional.linear(A, B1)) * functional.linear(A, B2),
+    "grouped_gemm": by_experts,
     "bmm": lambda _, A, B: torch.bmm(A, B.mT),
     "gemv": lambda _, A, B: torch.mv(A, B),
     "scan": lambda args, A: A @ torch.ones(args[2], args[1], dtype=A.dtype).triu(1),
@@ -60,10 +67,12 @@ ACTIVATIONS = {
 }
 
 
-def output_of(op, args, groups, epilogue, arrays):
+def output_of(op, args, groups, epsilon, epilogue, arrays):
     tensors = {name: torch.from_numpy(x) for name, x in arrays.items()}
+    if epsilon:  # of a folded norm
+        tensors["A"] = functional.rms_norm(tensors["A"], args[1:2], eps=epsilon)
     options = {"groups": groups} if groups > 1 else {}
-    output = OPERATORS[op](args, *(tensors[name] for name in "ABQKV" if name in tensors), **options)
+    output = OPERATORS[op](args, *(x for name, x in tensors.items() if name not in epilogue), **options)
     for step in epilogue:
         if step in ACTIVATIONS:
             output = ACTIVATIONS[step](output)

@@ -8,6 +8,7 @@ import pytest
 
 from heron_tune.config import load_workload
 from heron_tune.schedules.ops import OPERATORS, operator_of
+from heron_tune.schedules.ops.problem import ROW_OPERATORS
 from tests.helpers import with_pytorch
 
 PLANAR = [  # N, H, W, CI, CO, KH, KW, stride, padding, dilation
@@ -22,6 +23,8 @@ PLANAR = [  # N, H, W, CI, CO, KH, KW, stride, padding, dilation
 BY_AXIS = [[2, 11, 9, 6, 12, 3, 2, [2, 1], [0, 3], [1, 2]], [1, 7, 13, 6, 6, 1, 7, [1, 3], [1, 0], 1]]
 ARGUMENTS = {
     "gemm": [[7, 13, 5]],
+    "dual_gemm": [[7, 13, 5]],
+    "grouped_gemm": [[4, 11, 13, 5], [1, 1, 3, 2]],
     "bmm": [[3, 7, 13, 5], [1, 1, 9, 4]],
     "gemv": [[11, 17], [1, 3]],
     "scan": [[5, 9, 9], [3, 4, 11], [3, 13, 6]],
@@ -61,6 +64,10 @@ def cases_of(op):
     listed = [{"op": op, "args": args, "epilogue": steps} for args in ARGUMENTS[op] for steps in EPILOGUES]
     if op == "attention":
         listed = [{"op": op, "args": args, "causal": True} for args in ARGUMENTS[op]]
+    if op == "grouped_gemm":
+        listed = [x for x in listed if "bias" not in x["epilogue"]]
+    if OPERATORS[op].folds_norms:
+        listed += [x | {"norm": "rms", "epsilon": 0.25} for x in listed]
     if OPERATORS[op].takes_groups:
         inputs = OPERATORS[op].arguments.index("CI")
         divisible = [x for x in listed if x["args"][inputs] == 6 and x["epilogue"] == "bias+relu"]
@@ -69,21 +76,24 @@ def cases_of(op):
     rng = np.random.default_rng(0)
     for case in load_workload({"cases": dict(enumerate(listed))}, {}).cases:
         *inputs, _ = operator_of(case.problem).tensors(case.problem)
-        yield case.problem, {x.name: rng.standard_normal(x.shape) for x in inputs}
+        arrays = {x.name: rng.standard_normal(x.shape) for x in inputs}
+        if op == "grouped_gemm":
+            arrays |= OPERATORS[op].structured_inputs(case.problem, rng)
+        yield case.problem, arrays
 
 
 @pytest.fixture(scope="module")
 def by_pytorch(tmp_path_factory):
     cases = dict(case for op in ARGUMENTS for case in cases_of(op))
     file = tmp_path_factory.mktemp("pytorch") / "cases"
-    file.write_bytes(
-        pickle.dumps([(x.op, x.args, x.groups, x.epilogue, inputs) for x, inputs in cases.items()])
-    )
+    plain = [(x.op, x.args, x.groups, x.norm and x.epsilon, x.epilogue, y) for x, y in cases.items()]
+    file.write_bytes(pickle.dumps(plain))
     with_pytorch(Path(__file__).with_name("by_pytorch.py"), file)
     return dict(zip(cases, pickle.loads(file.read_bytes()), strict=True))
 
 
-def test_the_references_and_shapes_are_pytorchs(by_pytorch):
+def test_every_operators_reference_and_shape_are_pytorchs(by_pytorch):
+    assert {*ARGUMENTS, *ROW_OPERATORS} == {*OPERATORS}  # tests/torch has the row operators'
     for problem, inputs in (case for op in ARGUMENTS for case in cases_of(op)):
         operator, expected = operator_of(problem), by_pytorch[problem]
         assert operator.tensors(problem)[-1].shape == expected.shape, problem

@@ -72,7 +72,7 @@ def drawn_task(draw, op):
 
 def drawn_point(seed):
     draw = random.Random(seed)
-    while True:
+    for _ in range(500):
         task = drawn_task(draw, list(OPERATORS)[seed % len(OPERATORS)])
         try:
             plan = plan_for(task, draw.choice(FAMILIES))
@@ -84,6 +84,7 @@ def drawn_point(seed):
         quick = points[plan.space.evaluate(points)[g.blocks * g.threads // 32 * g.k_steps] <= MOST_WARP_STEPS]
         if len(quick):
             return plan, plan.space.config(quick[0]), draw.choice(["ordinary", *kinds_for(task)])
+    pytest.fail(f"no family has a quick point for {task.problem.op}")
 
 
 @pytest.mark.parametrize("seed", SEEDS)
