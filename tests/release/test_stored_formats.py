@@ -1,6 +1,6 @@
 """Files that the release wrote, opened by the commands that users run on them.
 
-The samples of logs, the library, warm-start models and exports are opened by their own folders' tests.
+The samples of older logs, the library, warm-start models and exports are opened by their own folders' tests.
 """
 
 import base64
@@ -10,6 +10,9 @@ import shutil
 
 import pytest
 
+from heron_tune.schedules.families import plan_for
+from heron_tune.store.logs import read_log
+from heron_tune.store.logs.record import _SINCE_FORMAT_6
 from tests.forked import Command
 from tests.release.snapshot import DATA, losses
 from tests.release.surface import json_of, stdout_of, study
@@ -34,6 +37,18 @@ def test_best_json_1_gives_the_best_kernel_and_its_final_time(tmp_path):
     assert losses(contents(DATA / "best_1/small/best.json")["knobs"], case["knobs"]) == []
     assert case["source"] == "measured"
     assert case["latency_ms"] == pytest.approx(0.00724955)  # the log alone would give 0.00733807
+
+
+def test_a_log_of_format_6_is_read_and_written_alike_and_gives_its_kernels():
+    sample = DATA / "format_6/records.txt"
+    lines = list(map(json.loads, sample.read_text().splitlines()))
+    assert {key for line in lines for key in line["task"]} >= {*_SINCE_FORMAT_6}
+    for record, line in zip(read_log(sample), lines, strict=True):
+        assert line["format"] == 6
+        assert json.loads(record.to_line()).items() >= line.items()
+        assert (
+            plan_for(record.candidate.task, record.candidate.family).lower(record.candidate.config).launches
+        )
 
 
 def test_ablation_1_is_shown_in_a_report(tmp_path):

@@ -4,7 +4,7 @@ from tvm import te
 
 from heron_tune import InputError
 from heron_tune.schedules import plan as planning
-from heron_tune.schedules.dag import contraction_in
+from heron_tune.schedules.dag import contraction, contraction_in
 from heron_tune.schedules.dag.reduction import reduction_in
 from heron_tune.schedules.dtypes import FLOAT16
 from heron_tune.schedules.emulator.machine import run_program
@@ -47,9 +47,10 @@ def between_elementwise_stages():
 
 @pytest.mark.parametrize("family", ["wmma", "mma", "hopper", "simt"])
 def test_elementwise_stages_on_both_sides_are_inlined(family, monkeypatch):
-    monkeypatch.setattr(
-        planning, "reduction_of", lambda _: reduction_in([A, B], between_elementwise_stages())
-    )
+    for module in (planning, contraction):
+        monkeypatch.setattr(
+            module, "reduction_of", lambda _: reduction_in([A, B], between_elementwise_stages())
+        )
     plan = family_named(family).plan(gemm(M, K, N))
     data = make_test_data(plan.task)
     output = run_program(
@@ -62,7 +63,10 @@ def test_elementwise_stages_on_both_sides_are_inlined(family, monkeypatch):
     ("output", "message"),
     [
         (lambda: rounded(lambda i, j: A[i, j]), "sums nothing"),
-        (lambda: rounded(lambda i, j: product()[i, j] + product()[i, j]), "needs 2 accumulators"),
+        (
+            lambda: rounded(lambda i, j: product()[i, j] + product()[i, j] * product()[i, j]),
+            "needs 3 accumulators",
+        ),
         (lambda: rounded(lambda i, j: product()[0, j]), "must be elementwise"),
         (lambda: rounded(product(reduce=te.max)), "must be a sum"),
         (lambda: rounded(product(right=lambda i, j, k: product()[i, j])), "sums over the sums"),

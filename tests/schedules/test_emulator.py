@@ -163,11 +163,7 @@ def test_an_image_shrinks_around_a_filter_that_split_k_needs_whole():
 
 
 def test_a_read_past_a_tensor_is_noticed():
-    plan = plan_for(gemm(64, 64, 64), "mma")
-    inputs = make_test_data(plan.task).inputs
+    plan, shorter = plan_for(gemm(64, 64, 64), "mma"), gemm(63, 64, 64)
+    program = dataclasses.replace(plan.lower(random_configs(plan, 1)[0]), task=shorter)
     with pytest.raises(Fault, match="outside A"):
-        run_program(
-            plan.lower(random_configs(plan, 1)[0]),
-            {**inputs, "A": inputs["A"][:-1]},
-            family_named("mma").emulated_helpers(),
-        )
+        run_program(program, make_test_data(shorter).inputs, family_named("mma").emulated_helpers())

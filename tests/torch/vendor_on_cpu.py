@@ -26,6 +26,8 @@ TASKS = [
     gemm(8, 192, 24, "bf16", weight_dtype="int4", group_size=96, zero_points=True, least_rows=1),
     gemm(8, 512, 24, "bf16", weight_dtype="int4"),
     *(gemm(8, 512, 144, "fp8", scales=x, epilogue=("bias",)) for x in ("tensor", "row", "block")),
+    gemm(8, 32, 24, norm="rms", epsilon=0.01, epilogue=("bias",)),
+    task_of("dual_gemm", 8, 32, 24, norm="rms"),
     task_of("dual_gemm", 8, 32, 24, layout="NN", activation="gelu", epilogue=("bias",)),
     task_of("dual_gemm", 8, 64, 24, dtype="bf16", weight_dtype="int4", group_size=32),
     *(

@@ -17,7 +17,8 @@ template <int BFLOAT> HELPER void add_squares(float* sum, const void* chunk) {
   *sum += own;
 }
 
-// Of the shares of LANES neighbouring lanes.
+// Of the shares of LANES neighbouring lanes. A swizzle is an XOR too, so it does not change this tree, and two
+// tiles that overlap get the same bits for a row.
 template <int LANES> HELPER void store_row_sum(void* to, const float* share, bool writes) {
   float sum = *share;
 #pragma unroll

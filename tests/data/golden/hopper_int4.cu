@@ -20,6 +20,7 @@ extern "C" __global__ void __launch_bounds__(160) dense_kernel(const __grid_cons
     if (warp == 4) {
       if (elect_one()) {
         int tile = cluster;
+        int i0 = max(min(0, (rows - 16)), 0);
         int j0 = (tile * 64);
         #pragma unroll 1
         for (int step = 0; step < 32; ++step) {
@@ -27,10 +28,10 @@ extern "C" __global__ void __launch_bounds__(160) dense_kernel(const __grid_cons
           if (step >= 4) {
             mbarrier_wait((&(shared_ptr[((slot * 8) + 33312)])), (phase_parity<4>(step) ^ 1));
           }
-          mbarrier_arrive_expect_tx((&(shared_ptr[((slot * 8) + 33280)])), 8320);
+          mbarrier_arrive_expect_tx((&(shared_ptr[((slot * 8) + 33280)])), ((min(rows, 16) * 256) + 4224));
           #pragma unroll
           for (int panel = 0; panel < 2; ++panel) {
-            tma_load<0, 0, 2>((&(shared_ptr[((panel * 2048) + (slot * 4096))])), ((unsigned long long)(&(A_map))), (&(shared_ptr[((slot * 8) + 33280)])), 0, ((step * 128) + (panel * 64)), 0);
+            tma_load<0, 0, 2>((&(shared_ptr[((panel * 2048) + (slot * 4096))])), ((unsigned long long)(&(A_map))), (&(shared_ptr[((slot * 8) + 33280)])), 0, ((step * 128) + (panel * 64)), i0);
           }
           tma_load<0, 0, 3>((&(shared_ptr[((slot * 4096) + 16384)])), ((unsigned long long)(&(B_map))), (&(shared_ptr[((slot * 8) + 33280)])), 0, 0, ((step * 128) >> 6), (j0 >> 4));
           tma_load<0, 0, 3>((&(shared_ptr[((slot * 128) + 32768)])), ((unsigned long long)(&(B_scales_map))), (&(shared_ptr[((slot * 8) + 33280)])), 0, 0, ((step * 128) >> 7), (j0 >> 4));
@@ -41,6 +42,7 @@ extern "C" __global__ void __launch_bounds__(160) dense_kernel(const __grid_cons
     bar_sync<160>();
     int A_descriptor = matrix_descriptor<16>((&(shared_ptr[0])));
     int tile_1 = cluster;
+    int i0_1 = max(min(0, (rows - 16)), 0);
     int j0_1 = (tile_1 * 64);
     alignas(64) float accumulator_ptr[8];
     alignas(64) int B_words_ptr[4];
@@ -88,7 +90,7 @@ extern "C" __global__ void __launch_bounds__(160) dense_kernel(const __grid_cons
     for (int fragment = 0; fragment < 2; ++fragment) {
       #pragma unroll
       for (int part_1 = 0; part_1 < 2; ++part_1) {
-        int i = (((fragment & 1) * 8) + ((((part_1 >> 2) * 8) + ((lane & 3) * 2)) + (part_1 & 1)));
+        int i = (i0_1 + (((fragment & 1) * 8) + ((((part_1 >> 2) * 8) + ((lane & 3) * 2)) + (part_1 & 1))));
         int j = (j0_1 + ((((((warp & 3) >> 2) + (fragment >> 1)) * 64) + (((warp & 3) & 3) * 16)) + (((lane >> 2) * 2) + ((part_1 >> 1) & 1))));
         if (i < rows) {
           alignas(64) float values_ptr[2];
