@@ -19,6 +19,7 @@ from .testdata import TestData, data_at, lengths_text, make_test_data, other_len
 
 FEW_SMS = (4, 6, 10)  # so that persistent blocks loop over a handful of tiles
 FEWEST_TILES = 4
+OTHER_LENGTHS = 2  # of those at which a GPU checks a kernel
 ALIGNMENT = 16  # elements
 # Steps along k, in all blocks together. A check with over the most gives up its alignment, to get to a few.
 MOST_STEPS, FEW_STEPS = 256, 64
@@ -40,7 +41,7 @@ def check_on_cpu(plan: Plan, config: Config) -> Problem:
 def require_correct(plan: Plan, config: Config, data: TestData) -> None:
     """Run-time lengths are the most that they may be, then the least, and for attention also in between."""
     helpers, program, task = family_named(plan.family).emulated_helpers(), plan.lower(config), plan.task
-    for lengths in [task.problem.most, *other_lengths(task)]:
+    for lengths in [task.problem.most, *other_lengths(task)[:OTHER_LENGTHS]]:
         call = data_at(task, data, *lengths)
         output = run_program(program, call.inputs, helpers).astype(np.float64)
         is_right = np.isclose(output, call.expected, call.relative, call.absolute, equal_nan=True)
@@ -53,7 +54,7 @@ def scaled_down(plan: Plan, config: Config) -> Plan:
     """A small task that keeps the knobs valid, the pipeline turning, and if it can the edges as ragged."""
     task, geometry, at = plan.task, plan.geometry, plan.space.bind(config)
     steps = min(at[geometry.k_steps], at[geometry.stages] + 1)
-    tiles = min(at[geometry.tiles], FEWEST_TILES)
+    tiles = min(at[geometry.tiles], max(FEWEST_TILES // task.operator.step_cost, 2))
 
     def fitting(problem: Problem) -> Plan | None:
         for sms in FEW_SMS:
@@ -77,7 +78,8 @@ def scaled_down(plan: Plan, config: Config) -> Plan:
 
 def _steps_in_all(plan: Plan, config: Config) -> int:
     geometry = plan.geometry
-    return plan.space.bind(config)[geometry.tiles * geometry.split * geometry.k_steps]
+    steps = plan.space.bind(config)[geometry.tiles * geometry.split * geometry.k_steps]
+    return steps * plan.task.operator.step_cost
 
 
 def _shrunk_in_step(plan: Plan, fitting: Callable[[Problem], Plan | None]) -> Plan:

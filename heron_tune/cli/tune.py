@@ -122,9 +122,10 @@ def _table(results: Sequence[Result], measured: bool, weighted: bool, vendor: bo
 
 def _kernels_table(result: Result, measured: bool) -> Table:
     mark = "" if measured else "Est. "
-    title = printable(f"{result.name}: its kernels, each at its most M")
+    length = "Queries" if result.op == "attention" else "M"
+    title = printable(f"{result.name}: its kernels, each at the top of its range")
     speeds = "Latency" if measured else "Est. latency", f"{mark}TFLOP/s", f"{mark}Roofline"
-    table = new_table(["M", "Family", "Tile"], speeds, title)
+    table = new_table([length, "Family", "Tile"], speeds, title)
     for x in result.table:
         tile = " x ".join(
             str(size) for knob, size in x.knobs.items() if knob.endswith((".tile_i", ".tile_j"))

@@ -291,7 +291,7 @@ class CaseTuner:
             records=self.folder.log_path,
             new_trials=len(self.records) - self._resumed,
             stopped_by=stopped_by,
-            warm_start=self._warm.summary(self._seeds if self._search.learns else ()),
+            warm_start=self._warm.summary(self.task, self._seeds if self._search.learns else ()),
             cost_model=steering(self._settings) if self._settings.user_code else None,
             cost_model_device=self._search.trained_on,
             seconds={phase: round(value, 3) for phase, value in spent.items()},

@@ -80,7 +80,7 @@ def _replay(case: SourceCase, runner: Runner, settings: Settings, warm: WarmStar
         result = _replay_herons(case, task, runner, settings)
     else:
         result = _replay_ours(case, task, runner, settings)
-    return replace(result, warm_start=warm.summary())
+    return replace(result, warm_start=warm.summary(task))
 
 
 def _replay_herons(case: HeronCase, task: Task, runner: Runner, settings: Settings) -> Result:

@@ -94,9 +94,9 @@ class WarmStart:
         another = np.array([x.candidate.task.problem != task.problem for x in winners])
         return [winners[place].candidate for place in np.lexsort((another, distance))[:SEEDS]]
 
-    def summary(self, seeds: Sequence[Candidate] = ()) -> str:
+    def summary(self, task: Task, seeds: Sequence[Candidate] = ()) -> str:
         """What was used, in the words of `Result.warm_start`."""
-        used = {"model": self.model, "seeds": seeds}
+        used = {"model": self.known_families(task), "seeds": seeds}
         return "+".join(name for name, value in used.items() if value) or "off"
 
     def _mismatches(self, task: Task, winner: Record) -> int:

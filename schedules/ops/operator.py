@@ -41,6 +41,7 @@ class Operator(ABC):
     row_argument = ""  # the one that may be given at run time
     key_argument = ""  # a second one, of which every kernel takes the whole range
     takes_attention_keys = False
+    step_cost = 1  # of one step along k in the emulator, against a plain product's
     untiled: tuple[str, ...] = ()  # independent arguments that no tile spans, so that any period will do
     takes_quantized_weights = False
     folds_norms = False

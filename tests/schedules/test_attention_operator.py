@@ -1,5 +1,6 @@
 """The attention operator: its config, its reference, and what is read from its DAG or from a user's."""
 
+import itertools
 import json
 import math
 import runpy
@@ -11,6 +12,7 @@ from tvm import te, tirx
 from benchmarks.unusual_values import kinds_for, unusual_test_data
 from heron_tune.config.cases import read_cases
 from heron_tune.schedules.capture import problem_of
+from heron_tune.schedules.check import require_correct, scaled_down
 from heron_tune.schedules.dag.attention import attention_of
 from heron_tune.schedules.errors import InputError
 from heron_tune.schedules.families import plan_for
@@ -21,7 +23,7 @@ from heron_tune.schedules.testdata import data_at, make_test_data, one_period, o
 from heron_tune.store.logs import read_log
 from heron_tune.store.logs.parsing import parse_record
 from heron_tune.trial import Candidate
-from tests.helpers import ROOT, gemm, record_of, task_of
+from tests.helpers import ROOT, config_with, gemm, record_of, task_of
 
 B, H, G, Q, K, D = ARGS = 2, 4, 2, 9, 13, 8
 I, J = np.ogrid[:Q, :K]  # noqa: E741
@@ -234,6 +236,21 @@ def test_a_users_score_is_captured_with_its_band(name):
     data = make_test_data(task)
     v, *given, q, k = data.inputs.values()
     np.testing.assert_allclose(data.expected, plainly(q, k, v, lambda s: plain(s, *given)), atol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "family"), [*zip(SCORES, itertools.cycle(["mma", "hopper"]))])
+def test_a_kernel_with_a_users_score_is_right(name, family):
+    plan = plan_for(Task(problem_of(*users(*SCORES[name][:2], bshd=True)), preset("h100")), family)
+    require_correct(plan, config_with(plan, pack_heads=1, split=1), make_test_data(plan.task))
+
+
+def test_a_large_case_is_checked_on_a_small_one_that_keeps_its_gaps_and_its_odd_groups():
+    cache = (8 * 8192 * 64, 8192 * 64, 64)
+    plan = plan_for(attention(16, 56, 8, 1, 4096, 64, least_keys=1, strides=((), cache, cache, ())), "mma")
+    small = scaled_down(plan, config_with(plan, pack_heads=1, split=2)).task
+    _, heads, kv_heads, *_ = small.problem.args
+    assert heads // kv_heads in (3, 5, 7) and small.problem.least_keys == 1
+    assert small.tensors[1].dense_bytes < small.tensors[1].bytes < 2**21
 
 
 def test_the_usual_spellings_are_one_problem():

@@ -2,7 +2,9 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
 
@@ -48,6 +50,7 @@ class Attention(Operator):
 
     arguments = ("batch", "heads", "kv_heads", "queries", "keys", "head")
     scalable = ("batch", "kv_heads", "queries", "keys")
+    step_cost = 4
     untiled = ("batch", "kv_heads")
     in_dtypes = (FLOAT16, BFLOAT16)
     layouts = (Problem.layout, "BSHD")
@@ -131,8 +134,14 @@ class Attention(Operator):
         variant = self.variant(problem)
         return tuple(name for place, name in enumerate(self.untiled) if variant.repeats_along(place))
 
+    def simpler(self, problem: Problem, share: Fraction) -> Iterator[Problem]:
+        """Smaller groups. One of several heads keeps several, and an odd one stays odd."""
+        group, kv_heads = problem.args[1] // problem.args[2], problem.args[2]
+        smaller = max(math.ceil(group * share), 2) | group % 2
+        yield self.resized(problem, "heads", min(smaller, group) * kv_heads)
+
     def resized(self, problem: Problem, argument: str, size: int) -> Problem:
-        """Groups keep their size, and strided tensors keep their order and have small gaps."""
+        """`kv_heads` takes its groups along. Strided tensors keep their order and have small gaps."""
         smaller = super().resized(problem, argument, size)
         if argument == "kv_heads":
             smaller = super().resized(smaller, "heads", problem.args[1] // problem.args[2] * size)
