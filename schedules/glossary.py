@@ -44,7 +44,10 @@ def look_up(glossary: Glossary, plan: Plan, target: str, reads: Collection[str])
 
 
 def _stage(template: str, plan: Plan, buffers: Sequence[str]) -> str:
-    operands = sorted((x.name for x in plan.product.operands), key=len, reverse=True) if plan.product else []
+    loaded = (
+        [x.name for x in plan.product.operands] if plan.product else [x.name for x in plan.task.tensors[:-1]]
+    )
+    operands = sorted(loaded, key=len, reverse=True)
     operand = next((x for name in buffers for x in operands if name.startswith(f"{x}_")), "")
     pattern = template.format(output=plan.output, accumulator=plan.accumulator, operand=operand)
     return next((stage for stage in plan.space.stages if fnmatchcase(stage, pattern)), pattern)

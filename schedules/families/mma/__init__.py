@@ -11,7 +11,7 @@ from ...analytic.tensor_cores import Costs, TensorCoreModel
 from ...dag import reduction_of
 from ...dag.attention import attention_of
 from ...geometry import Column, Geometry
-from ...glossary import ACCUMULATOR, FRAGMENTS, STAGING, Entry
+from ...glossary import ACCUMULATOR, FRAGMENTS, SHARED_TILE, STAGING, Entry
 from ...plan import Plan
 from ...rules import attention as attention_rules
 from ...rules.attention.model import AttentionModel
@@ -49,6 +49,7 @@ class Mma(Family):
     glossary = (
         *attention_rules.GLOSSARY,
         Entry("mma_sync", "mma.sync", attention_rules.SCORES, reads="scores*"),
+        Entry("ldmatrix", "ldmatrix", SHARED_TILE, reads="[QKV]_fragments"),
         *MULTISTAGE_GLOSSARY,
         *GLOSSARY,
         Entry("ldmatrix", "ldmatrix", FRAGMENTS),

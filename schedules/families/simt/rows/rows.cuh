@@ -64,10 +64,13 @@ template <int OP, int COUNT> HELPER void combine_partials(float* x, const void* 
 // ---- Partial totals across a cluster. Each mbarrier serves once, and counts the bytes that arrive. ----
 
 #if __CUDA_ARCH__ >= 900
+// The first warp calls it. The initialisation runs on its uniform datapath, which racecheck takes for every lane.
 HELPER void expect_partials(void* barrier, int bytes) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;"
-               " mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-               " fence.mbarrier_init.release.cluster;" :: "r"(shared_address(barrier)), "r"(bytes) : "memory");
+  if (threadIdx.x == 0) asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(shared_address(barrier)) : "memory");
+  __syncwarp();
+  if (threadIdx.x == 0)
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1; fence.mbarrier_init.release.cluster;"
+                 :: "r"(shared_address(barrier)), "r"(bytes) : "memory");
 }
 
 HELPER void cluster_arrive() {

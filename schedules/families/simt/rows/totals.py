@@ -37,7 +37,7 @@ class RowTotals:
     def set_up(self, w: KernelWriter) -> None:
         if w.at[self._layout.split] == 1:
             return
-        with w.when(w.thread < 1):
+        with w.when(w.warp < 1):
             for number, reductions in enumerate(self._chain.passes):
                 w.call("expect_partials", self._mbarrier(w, number), w.at[self._bytes_each] * len(reductions))
         w.call("cluster_arrive")
