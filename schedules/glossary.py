@@ -48,6 +48,6 @@ def _stage(template: str, plan: Plan, buffers: Sequence[str]) -> str:
         [x.name for x in plan.product.operands] if plan.product else [x.name for x in plan.task.tensors[:-1]]
     )
     operands = sorted(loaded, key=len, reverse=True)
-    operand = next((x for name in buffers for x in operands if name.startswith(f"{x}_")), "")
+    operand = next((x for name in buffers for x in operands if f"{name}_".startswith(f"{x}_")), "")
     pattern = template.format(output=plan.output, accumulator=plan.accumulator, operand=operand)
     return next((stage for stage in plan.space.stages if fnmatchcase(stage, pattern)), pattern)

@@ -122,13 +122,13 @@ def _table(results: Sequence[Result], measured: bool, weighted: bool, vendor: bo
 
 def _kernels_table(result: Result, measured: bool) -> Table:
     mark = "" if measured else "Est. "
-    length = "Queries" if result.op == "attention" else "M"
+    length, tiling = ("Queries", "Keys a step") if result.op == "attention" else ("M", "Tile")
     title = printable(f"{result.name}: its kernels, each at the top of its range")
     speeds = "Latency" if measured else "Est. latency", f"{mark}TFLOP/s", f"{mark}Roofline"
-    table = new_table([length, "Family", "Tile"], speeds, title)
+    table = new_table([length, "Family", tiling], speeds, title)
     for x in result.table:
         tile = " x ".join(
-            str(size) for knob, size in x.knobs.items() if knob.endswith((".tile_i", ".tile_j"))
+            str(size) for knob, size in x.knobs.items() if knob.endswith((".tile_i", ".tile_j", ".keys"))
         )
         figures = duration(_seconds(x)), rate(x.tflops), f"{x.roofline_share:.0%}"
         table.add_row("{} to {}".format(*x.rows), x.family, tile, *figures)

@@ -20,6 +20,10 @@ GLOSSARY = (
     Entry("context", "rescale an entry", ACCUMULATOR, reads="correction"),
     Entry("store_vector", "store a partial result", PARTIAL, reads="partial*"),
     Entry("load_coherent", "load a partial result", PARTIAL, reads="partial*"),
+    Entry("partial", "store a row's max", PARTIAL, reads="row_max"),
+    Entry("partial", "store a row's sum", PARTIAL, reads="row_sum"),
+    Entry("store_word", "count this split's arrival", PARTIAL, reads="arrivals*"),
+    Entry("merged", "add a weighted part", PARTIAL, reads="weight"),
     Entry("store_fragments", "divide by the row's sum, and store two fragments", OUTPUT),
     Entry("named_barrier_sync", "wait at a named barrier"),
 )

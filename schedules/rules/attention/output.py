@@ -130,7 +130,7 @@ class Output:
         """Parts are taken a few at a time, so that their loads are in flight together."""
         parts, head, rate = w.at[self._parts], self._work.attention.head, self._softmax.rate
         batch = max(x for x in range(1, BATCH + 1) if parts % x == 0)
-        w.clear(totals := w.registers("totals", MERGED + 1, "float32"))  # the row's sum comes last
+        w.clear(totals := w.registers("merged", MERGED + 1, "float32"))  # the row's sum comes last
         w.assign(largest := w.registers("largest", 1, "float32"), 0, MINUS_INFINITY)
         with w.loop("batch", parts // batch) as turn:
             loaded, figures = (
