@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 from heron_tune.config import load_workload
-from heron_tune.torch import backend, report, workload
+from heron_tune.torch import backend, cases, report
 from heron_tune.torch.graph import norms
 from tests.torch.backend_on_cpu import compiled, reasons, same_as_eager
 from tests.torch.language_on_cpu import adding_no_guard, names
@@ -115,14 +115,14 @@ def test_symbolic_lengths_go_to_kernels_within_their_ranges_and_to_pytorch_beyon
         assert [(x.least_rows, x.keys) for x in ran] == [(x, range(1, 513)) for x in rows]
 
 
-def test_symbolic_rows_of_norms_and_a_workloads_ranges(ran):
+def test_symbolic_rows_of_norms_and_their_ranges_as_cases(ran):
     model = Encoder().half().eval()
     fast = torch.compile(model, backend="heron_tune", options={"freeze": True, "max_rows": 8}, dynamic=True)
     for tokens in (3, 20):
         with torch.no_grad():
             close(fast(x := half(1, tokens, 64)), model(x))
     assert [x.op for x in ran] == ["gemm", "attention", "gemm", "layer_norm", "gemm", "layer_norm"]
-    listed = json.loads(json.dumps(workload(model, x[:, :3], freeze=True, dynamic=True, max_rows=8)))
+    listed = json.loads(json.dumps({"cases": {str(x): cases._case(x) for x in ran}}))
     assert {x.problem for x in load_workload(listed, {}).cases} == set(ran)
 
 

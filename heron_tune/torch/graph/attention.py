@@ -164,9 +164,9 @@ def _mask(node: FxNode, query: FxNode, keys: int) -> tuple[Source, dict[str, Any
         node, kind = _unexpanded(node.args[0]), "boolean"
     elif value_of(node).dtype != value_of(query).dtype:
         raise UnfitError("its mask is not of the type of its queries")
-    if (shape := shape_of(node))[-1:] != (keys,):
-        raise UnfitError("its mask is the same for every key")
-    *sizes, _ = (1,) * (4 - len(shape)) + shape
+    *sizes, last = (1,) * (4 - len(shape := shape_of(node))) + shape
+    if last != keys or any(x not in (1, y) for x, y in zip(sizes, shape_of(query), strict=False)):
+        raise UnfitError("its mask is the same for every key, or has symbolic sizes of its own")
     axes = [name if size > 1 else "1" for name, size in zip(Problem.mask_shape, sizes, strict=False)]
     return Source(node, row_major(shape), shape), {"mask": kind, "mask_shape": (*axes, "keys")}
 
