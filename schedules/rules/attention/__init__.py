@@ -25,7 +25,6 @@ GLOSSARY = (
     Entry("store_word", "count this split's arrival", PARTIAL, reads="arrivals*"),
     Entry("merged", "add a weighted part", PARTIAL, reads="weight"),
     Entry("store_fragments", "divide by the row's sum, and store two fragments", OUTPUT),
-    Entry("named_barrier_sync", "wait at a named barrier"),
 )
 
 

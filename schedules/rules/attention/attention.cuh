@@ -24,10 +24,6 @@ template <int BFLOAT> HELPER void store_fragments(void* row, const float* x, boo
   if (inside) ((uint2*)row)[is_odd * 2 + lane / 2] = is_odd ? make_uint2(other, right) : make_uint2(left, other);
 }
 
-template <int THREADS> HELPER void named_barrier_sync(int name) {
-  asm volatile("bar.sync %0, %1;" :: "r"(name), "n"(THREADS) : "memory");
-}
-
 template <int THREADS> HELPER void named_barrier_arrive(int name) {
   asm volatile("bar.arrive %0, %1;" :: "r"(name), "n"(THREADS) : "memory");
 }

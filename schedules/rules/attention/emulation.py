@@ -7,7 +7,7 @@ import numpy as np
 from ...dtypes import Array
 from ...emulator.helpers import HelperTable, lanes_where
 from ...emulator.memory import Pointer
-from ...emulator.state import LANES, Wait, Warp
+from ...emulator.state import LANES, Warp
 from ...hardware import WARP
 from ..tiled.emulation import rounded
 
@@ -42,14 +42,6 @@ def store_fragments(warp: Warp, bfloat: int, row: Pointer, values: Pointer, insi
 @HELPERS.per_warp
 def named_barrier_arrive(warp: Warp, threads: int, name: int) -> None:
     warp.block.named_barriers[name] += WARP
-
-
-@HELPERS.per_warp
-def named_barrier_sync(warp: Warp, threads: int, name: int) -> Wait:
-    arrived = warp.block.named_barriers
-    complete = (arrived[name] // threads + 1) * threads
-    arrived[name] += WARP
-    return lambda: arrived[name] >= complete
 
 
 @HELPERS.per_warp

@@ -19,7 +19,7 @@ GLOSSARY = (
     Entry("load_scale", "load a block scale", ACCUMULATOR),
     Entry("add_squares", "add up the squares of 16 bytes", SQUARES),
     Entry("store_row_sum", "add up {0} lanes' squares, and store the row's sum", SQUARES),
-    Entry("named_barrier_sync", "wait for the tile's {0} threads"),
+    Entry("named_barrier_sync", "wait at a named barrier"),
     Entry("accumulator", "scale by the row's norm", SQUARES, reads="squares"),
     Entry("store_pair", "store from registers", OUTPUT),
 )

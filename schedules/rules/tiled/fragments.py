@@ -47,6 +47,8 @@ class Fragments(ABC):
 
     product: Contraction
     swap: Expr
+    x_rows: Expr  # of the tile
+    y_rows: Expr
     m_tiles: Expr
     across: Expr  # fragments in a row
     fragments: Expr  # for one term

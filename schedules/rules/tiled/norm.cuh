@@ -27,8 +27,3 @@ template <int LANES> HELPER void store_row_sum(void* to, const float* share, boo
 }
 
 HELPER float load_row_sum(const void* from) { return *(const float*)from; }
-
-// For the THREADS that work on one tile. Barrier 0 is the whole block's.
-template <int THREADS> HELPER void named_barrier_sync(int number) {
-  asm volatile("bar.sync %0, %1;" :: "r"(number), "n"(THREADS) : "memory");
-}

@@ -50,3 +50,9 @@ HELPER int warp_inclusive_sum(int x) {
   return x;
 }
 
+
+// ---- Barriers for some of a block's threads. Barrier 0 is the whole block's. ----
+
+template <int THREADS> HELPER void named_barrier_sync(int name) {
+  asm volatile("bar.sync %0, %1;" :: "r"(name), "n"(THREADS) : "memory");
+}
