@@ -1,13 +1,11 @@
 """Attention of one token, simplified in Dynamo's graph, before PyTorch has chosen a kernel for it."""
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from .graph.layouts import dense_order
 from .graph.symbols import stand_in
 from .graph.views import FxNode
 
@@ -17,38 +15,16 @@ _REPEATING = (operator.getitem, "unsqueeze", "expand", "reshape", "flatten")
 
 def simplify_attention(module: Any) -> None:
     graph = module.graph
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
     for node in graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
-        given, output = dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs, _example(node)
-        if _has_one_key(node, given) and (
-            order := dense_order(_shape(node), [*map(stand_in, output.stride())])
-        ):
-            function, args = _only_value, (given["query"], given["value"], output.dtype, order)
-        elif _can_fold(node, given):
-            repeated = given["query"], given["key"].args[0], given["value"].args[0]
-            function, args = _folded, (*repeated, given.get("attn_mask"), given.get("scale"))
-        else:
+        given = dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs
+        if not _can_fold(node, given):
             continue
+        repeated = given["query"], given["key"].args[0], given["value"].args[0]
         with graph.inserting_before(node):
-            node.replace_all_uses_with(graph.call_function(function, args), propagate_meta=True)
+            folded = graph.call_function(_folded, (*repeated, given.get("attn_mask"), given.get("scale")))
+        node.replace_all_uses_with(folded, propagate_meta=True)
         graph.erase_node(node)
         module.recompile()
-
-
-def _only_value(query: Any, value: Any, dtype: Any, order: list[int]) -> Any:
-    """The softmax of one score is 1. The result lies in memory in this `order`, as attention's would."""
-    batch, heads, queries, _ = query.shape
-    shared = value.to(dtype)[:, :, None].expand(batch, -1, heads // value.shape[1], queries, -1).flatten(1, 2)
-    dense = shared.permute(order).clone(memory_format=torch.contiguous_format)
-    return dense.permute([*map(order.index, range(4))])
-
-
-def _has_one_key(node: FxNode, given: dict[str, Any]) -> bool:
-    if given.get("attn_mask") or given.get("dropout_p") or _example(node).requires_grad:
-        return False
-    query, value = _shape(given["query"]), _shape(given["value"])
-    return len(query) == len(value) == 4 and value[2] == 1 and query[:3] == _shape(node)[:3]
 
 
 def _folded(query: Any, keys: Any, values: Any, mask: Any, scale: float | None) -> Any:

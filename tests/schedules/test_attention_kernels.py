@@ -125,3 +125,16 @@ def test_results_are_right_and_repeat_bit_for_bit_on_the_gpu(family):
         checked(cu.cuMemcpyDtoH(output, bench.tensors.addresses[0]["dense"], output.size))
         outputs.add(output.tobytes())
     assert len(outputs) == 1
+
+
+@pytest.mark.gpu
+def test_a_users_soft_cap_bias_and_window_are_right_on_the_gpu():
+    from examples.own_attention import k, output, q, slopes, v
+    from heron_tune.measure.gpu.bench import Bench, BenchOptions
+    from heron_tune.measure.gpu.probe import find_gpu
+    from heron_tune.schedules.capture import problem_of
+
+    task = Task(problem_of(output, [q, k, v, slopes]), find_gpu(0).hardware)
+    candidates = [x for plan in plans_for(task, "auto") for x in random_candidates(task, plan.family, 4)]
+    bench = Bench(task, BenchOptions())
+    assert [bench.measure(build_kernel(x)).failure for x in candidates] == [None] * len(candidates)

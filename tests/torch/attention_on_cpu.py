@@ -71,14 +71,10 @@ def test_one_tokens_attention_does_not_repeat_the_cache(ran, mask_heads, writes,
     assert [x.args[1:3] for x in ran] == [(heads, 2)]
 
 
-def test_attention_over_one_key_needs_neither_a_kernel_nor_queries_and_keys(ran):
-    same_as_eager(Decoder().half().eval(), half(3, 1, 128), freeze=True)
-    assert [(x.op, x.args[-1]) for x in ran] == [
-        ("gemm", 64),
-        ("gemm", 128),
-        ("dual_gemm", 192),
-        ("gemm", 128),
-    ]
+@pytest.mark.parametrize("tokens", [1, 48])
+def test_a_frozen_decoder_is_five_launches(ran, tokens):
+    same_as_eager(Decoder().half().eval(), half(3, tokens, 128), freeze=True)
+    assert [x.op for x in ran] == ["gemm", "attention", "gemm", "dual_gemm", "gemm"]
 
 
 @pytest.mark.parametrize("freeze", [False, True])
