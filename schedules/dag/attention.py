@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import tvm_ffi
 from tvm import te, tirx
 
 from .. import ir
@@ -21,12 +20,9 @@ from ..ops import operator_of
 from ..ops.attention.layouts import from_order, in_order
 from ..ops.attention.variant import ORDERS, Band
 from ..ops.problem import Problem, Tensor
-from .access import limits_of
-from .axes import Axis
+from .band import without_band
 from .chain import combiner_of
-from .stages import inlined, is_load, is_reduction, loads, map_loads, stages_of
-
-FINITE_MASK = -1e9  # and below: where a row has other keys, a score this low has a weight of exactly zero
+from .stages import are_equal, inlined, is_load, is_reduction, loads, map_loads, stages_of, uncast_fully
 
 
 @dataclass(frozen=True)
@@ -164,7 +160,7 @@ def attention_in(output: te.Tensor) -> AttentionDag | None:
         score = score.a
     dots = [x(*index) for x, index in loads(score) if is_reduction(x)]
     _require(
-        bool(dots) and all(_same(x, dots[0]) for x in dots),
+        bool(dots) and all(are_equal(x, dots[0]) for x in dots),
         "a score must be an elementwise function of one dot product, less only its row's maximum",
     )
     depth = tirx.Var("depth", "int32")
@@ -251,16 +247,6 @@ class _Product(NamedTuple):
         return cls(a.factors + b.factors, a.divisors + b.divisors, a.constant * b.constant)
 
 
-def _same(a: IRExpr, b: IRExpr) -> bool:
-    numbers: dict[te.Tensor, int] = {}
-
-    def numbered(tensor: te.Tensor, index: list[IRExpr]) -> IRExpr:
-        """TVM cannot compare the tensors themselves."""
-        return ir.helper(str(numbers.setdefault(tensor, len(numbers))), *index, returns=str(tensor.dtype))
-
-    return bool(tvm_ffi.structural_equal(map_loads(a, numbered), map_loads(b, numbered)))
-
-
 def _reads_reduction(expr: IRExpr) -> bool:
     return is_load(expr) and is_reduction(expr.args[0])
 
@@ -288,15 +274,11 @@ def _reduced(read: IRExpr, combiner: str, variable: Var) -> tuple[int, IRExpr]:
 
 
 def _is_over_keys(read: IRExpr, combiner: str, term: IRExpr, key: Var, keys: int) -> bool:
-    read = _bare(read)
+    read = uncast_fully(read)
     if not _reads_reduction(read) or combiner_of(read.args[0]) != combiner or ir.mentions(read, key):
         return False
     extent, own = _reduced(read, combiner, key)
-    return extent == keys and _same(_bare(own), _bare(term))
-
-
-def _bare(expr: IRExpr) -> IRExpr:
-    return _bare(expr.value) if isinstance(expr, tirx.Cast) else expr
+    return extent == keys and are_equal(uncast_fully(own), uncast_fully(term))
 
 
 def _layouts(
@@ -317,7 +299,7 @@ def _layouts(
             if (
                 is_whole
                 and math.prod(in_order(order, shape)) == math.prod(shape)
-                and all(size == 1 or _same(x, wanted) for x, wanted, size in sides)
+                and all(size == 1 or are_equal(x, wanted) for x, wanted, size in sides)
             ):
                 return order
         return None
@@ -341,89 +323,9 @@ def _layouts(
 
 
 def _with_band(dag: AttentionDag) -> AttentionDag:
-    """Take the masks that compare key - query with a constant out of the score."""
-    for lowest in (FINITE_MASK, -math.inf):
-        score, tests = _unmasked(dag.score, lowest)
-        lows, highs, others = [], [], []
-        for test in tests:
-            match _limit(test, *dag.axes[2:]):
-                case (1, constant):
-                    lows.append(-constant)
-                case (-1, constant):
-                    highs.append(constant)
-                case _:
-                    others.append(test)
-        low, high = max(lows, default=None), min(highs, default=None)
-        queries, keys = dag.args[3:5]
-        # Where a finite mask covers a whole row, the softmax weighs its keys alike, and a band would not.
-        has_no_empty_row = (high is None or high >= 0) and (
-            low is None or (queries - 1 + low < keys and (high is None or low <= high))
-        )
-        if lowest == -math.inf or (
-            has_no_empty_row and not others and not _has_constant_below(score, lowest)
-        ):
-            break
-    # A read at a place such as query - key may be inside its tensor only within the band.
-    guards_reads = any(not isinstance(x, tirx.Var | tirx.IntImm) for _, at in loads(dag.score) for x in at)
-    for test in tests if guards_reads else others:
-        choose = tirx.if_then_else if loads(score) else tirx.Select
-        score = choose(test, score, tirx.const(-math.inf, "float32"))
-    return replace(dag, score=score, band=(low, high))
-
-
-def _has_constant_below(score: IRExpr, lowest: float) -> bool:
-    return any(x.value <= lowest for x in ir.find(score, tirx.FloatImm))
-
-
-def _unmasked(score: IRExpr, lowest: float) -> tuple[IRExpr, list[IRExpr]]:
-    """The score where all of some tests hold. Elsewhere it is `lowest` or below."""
-    if isinstance(score, tirx.Add):
-        (a, first), (b, second) = _unmasked(score.a, lowest), _unmasked(score.b, lowest)
-        return a + b, first + second
-    if isinstance(score, tirx.Select):
-        test, then, otherwise = score.condition, score.true_value, score.false_value
-    elif ir.is_call(score, "prim.if_then_else"):
-        test, then, otherwise = score.args
-    else:
-        return score, []
-    for kept, dropped, holds in ((then, otherwise, True), (otherwise, then, False)):
-        if isinstance(dropped := _bare(dropped), tirx.FloatImm) and dropped.value <= lowest:
-            inner, tests = _unmasked(kept, lowest)
-            return inner, tests + _conjuncts(test, holds)
-    return score, []
-
-
-def _conjuncts(test: IRExpr, holds: bool) -> list[IRExpr]:
-    """Tests that all hold just where `test` does, or else just where it does not."""
-    name = type(test).__name__.removeprefix("Bitwise")
-    if name == "Not":
-        return _conjuncts(test.a, not holds)
-    if name == ("And" if holds else "Or"):
-        return _conjuncts(test.b, holds) + _conjuncts(test.a, holds)
-    if name not in _OPPOSITES or "int" not in str(test.a.ty):
-        return [test if holds else tirx.Not(test)]
-    kind = type(test) if holds else _OPPOSITES[name]
-    if kind in (tirx.LT, tirx.LE) and (inner := _inside_abs(test.a)) is not None:
-        return [kind(inner, test.b), kind(0 - inner, test.b)]
-    return [kind(test.a, test.b)]
-
-
-_OPPOSITES = {"LT": tirx.GE, "LE": tirx.GT, "GT": tirx.LE, "GE": tirx.LT}
-
-
-def _inside_abs(expr: IRExpr) -> IRExpr | None:
-    is_abs = isinstance(expr, tirx.Select) and _same(expr, tirx.abs(expr.true_value))
-    return expr.true_value if is_abs else None
-
-
-def _limit(test: IRExpr, query: Var, key: Var) -> tuple[int, int] | None:
-    """(sign, constant), if the test is sign * (key - query) + constant >= 0."""
-    axes = Axis(query, 2), Axis(key, 2)  # an extent of 1 would drop the axis
-    if not (limits := limits_of(test, axes)):
-        return None
-    (limit,) = limits
-    sign = limit.step(axes[1])
-    return (sign, limit.constant) if limit.step(axes[0]) == -sign else None
+    (*_, query, key), (*_, queries, keys, _) = dag.axes, dag.args
+    score, band = without_band(dag.score, query, key, queries, keys)
+    return replace(dag, score=score, band=band)
 
 
 def _scale_of(dag: AttentionDag) -> float | None:

@@ -31,6 +31,10 @@ def uncast(expr: IRExpr) -> IRExpr:
     return expr.value if isinstance(expr, tirx.Cast) else expr
 
 
+def uncast_fully(expr: IRExpr) -> IRExpr:
+    return uncast_fully(expr.value) if isinstance(expr, tirx.Cast) else expr
+
+
 def map_loads(expr: IRExpr, replace: Callable[[te.Tensor, list[IRExpr]], IRExpr]) -> IRExpr:
     def visit(call: IRExpr) -> IRExpr:
         return replace(call.args[0], list(call.args[1:])) if is_load(call) else call

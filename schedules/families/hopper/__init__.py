@@ -1,48 +1,23 @@
 """The hopper family: a producer thread streams tiles in with TMA, and consumer warpgroups run wgmma on them.
 
-`parts.py` gives the contracts between the parts of such a kernel, and `kernel.py` joins any set of them.
-This file chooses the parts of a matrix product.
-
-wgmma covers 64 rows of one operand and any multiple of 8 rows of the other. Inside a kernel these are
-called X and Y: A and B, or B and A when the operands are swapped. Ragged edges need no code in the
-mainloop, because TMA reads zeros outside a tensor and drops writes outside it.
+`product.py` plans a matrix product, and `attention/` plans attention.
 """
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ...analytic import AnalyticModel
-from ...dag import product_of
 from ...dag.attention import attention_of
 from ...geometry import Column, Geometry
 from ...glossary import ACCUMULATOR, COMMON, OUTPUT, PARTIAL, SHARED_TILE, SQUARES, STAGING, Entry
-from ...lowering.program import Program
-from ...plan import Plan, PlanBuilder
+from ...plan import Plan
 from ...rules import attention as attention_rules
 from ...rules.attention.model import AttentionModel
-from ...rules.common import block_tile, require_instruction
-from ...rules.pack import PackingKernel
 from ...rules.tiled import GLOSSARY
-from ...rules.tiled.block_scales import BlockScales
-from ...rules.tiled.dequantize import Dequantizer
-from ...space import Binding, Term, where
 from ...task import Task
 from ..protocol import Family
 from .attention import plan_attention
-from .consumers import Consumers
-from .epilogue import StoreEpilogue
-from .kernel import WarpSpecializedKernel, dependent_launch
-from .layouts import readable_by_tma
-from .loads import MatrixDescriptors, TmaLoad, multicast
-from .mainloop import InPlaceUpdate, Mainloop, PromotedUpdate
 from .model import HopperModel
-from .norm import ConsumerNorm, SquaringReader
-from .partial import KPartition, ReducingEpilogue, split_k
-from .parts import AccumulatorUpdate
-from .pipeline import Pipeline
-from .quantized import ConvertingUpdate, PackedLoad
-from .scheduler import Grid, StaticScheduler
-from .wgmma import WGMMA_M
+from .product import plan_product
 
 if TYPE_CHECKING:
     from ...emulator import Helpers
@@ -80,105 +55,7 @@ class Hopper(Family):
     def plan(self, task: Task) -> Plan:
         if task.problem.op == "attention" and (attention := attention_of(task.problem)):
             return plan_attention(task, self.name, attention)
-        instruction = require_instruction(task, self.name, "wgmma")
-        builder = PlanBuilder(task, self.name, instruction.unit)
-        product = readable_by_tma(product_of(task.problem, instruction.operand), instruction)
-        output = builder.stage(builder.output)
-        partial = builder.stage(f"{builder.output}.partial")
-        staging = builder.stage(f"{builder.accumulator}.shared")
-        accumulator = builder.stage(builder.accumulator)
-        converting = (
-            builder.stage(f"{product.b.name}.shared.wgmma.matrix_a") if product.quantization else None
-        )
-        squares = builder.stage(f"{product.a.name}.shared.squares") if task.problem.norm else None
-        shared = {x: builder.stage(f"{x.name}.shared") for x in reversed(product.operands)}
-
-        # How the work is divided: into tiles, among a block's warpgroups, and among a cluster's blocks.
-        tile = block_tile(output, product.shape, range(8, 257, 8), floor=WGMMA_M)
-        consumers = Consumers(accumulator, instruction, product, tile)
-        dequantizer = Dequantizer(converting, consumers, (64, 32, 128, 256)) if converting else None
-        scales = BlockScales(accumulator, consumers) if product.has_block_scales else None
-        norm = ConsumerNorm(squares, consumers) if squares else None
-        consumers.limit_registers(
-            (dequantizer.registers + 2 * dequantizer.converted if dequantizer else 0)
-            + (scales.registers if scales else 0)
-            + (norm.registers if norm else 0)
-        )
-        split = split_k(partial)
-        cluster = multicast(shared[product.b], product.a, tile), multicast(shared[product.a], product.b, tile)
-        grid = Grid(output, product, tile, consumers, cluster, split)
-        k_partition = KPartition(partial, product, consumers, grid)
-
-        # The parts
-        scheduler = StaticScheduler(
-            output, grid, k_partition.steps, k_partition.streamed_tiles, k_partition.stream_k
-        )
-        pipeline = Pipeline(accumulator, consumers, grid, k_partition.steps)
-        a = TmaLoad(shared[product.a], product.a, consumers, grid, pipeline)
-        weights: Sequence[TmaLoad | PackedLoad]
-        update: AccumulatorUpdate
-        in_place = [a]
-        if converting and dequantizer:
-            weights = [PackedLoad(shared[x], x, consumers, grid, pipeline) for x in product.operands[1:]]
-            update = ConvertingUpdate(converting, consumers, dequantizer, [x.tiles for x in weights])
-        else:
-            weights = [TmaLoad(shared[x], x, consumers, grid, pipeline) for x in product.operands[1:]]
-            in_place += weights
-            update = (
-                InPlaceUpdate(consumers) if instruction.full_precision else PromotedUpdate(consumers, scales)
-            )
-        reader = SquaringReader(norm, a, grid.persistent) if norm else None
-        operands = [*map(MatrixDescriptors, in_place)]
-        mainloop = Mainloop(accumulator, consumers, pipeline, operands, update, reader)
-        store = StoreEpilogue(staging, product, consumers, grid, scheduler)
-        epilogue = ReducingEpilogue(partial, k_partition, consumers, grid, scheduler, store, norm)
-        shared_memory, shared_bytes = builder.plan_shared_memory(output)
-
-        # B is mostly weights, which wait for no kernel. If it is not, L2 still sees the later writes.
-        early_loads = [x for x in weights if x.can_prefetch and not product.has_experts]
-        dependent = dependent_launch(output, product, can_prefetch=bool(early_loads))
-        kernel = WarpSpecializedKernel(
-            task,
-            shared_memory,
-            consumers,
-            grid,
-            scheduler,
-            pipeline,
-            (a, *weights),
-            mainloop,
-            epilogue,
-            dependent,
-            early_loads,
-        )
-        packing = PackingKernel(builder, product, dependent)
-
-        def emit(at: Binding) -> Program:
-            return packing.emit_ahead_of(at, kernel.emit(at))
-
-        swap, n = consumers.swap, consumers.wgmma_n
-        geometry: Geometry[Term] = Geometry(
-            tile=(*tile, consumers.tile_k),
-            warp_tile=(where(swap, n, WGMMA_M), where(swap, WGMMA_M, n)),
-            tiles=grid.rows.typical_tiles * grid.counts[1] * product.batches * grid.multicast_blocks,
-            k_steps=k_partition.steps,
-            blocks=scheduler.blocks,
-            threads=grid.threads,
-            math_warps=consumers.tile_warps,
-            registers=consumers.registers,
-            shared_bytes=shared_bytes,
-            stages=pipeline.stages,
-            loads=(a.geometry, weights[0].geometry),
-            store=store.geometry,
-            split=split,
-            cluster=grid.cluster_size,
-            raster=grid.raster,
-            ping_pong=consumers.ping_pong,
-            stream_k=k_partition.stream_k,
-            packs=packing.geometry,
-            dependent_launch=dependent,
-            squared_chunks=norm.chunks if norm else 0,
-        )
-        return builder.finish(geometry, emit, product)
+        return plan_product(task, self.name)
 
     def model(self, plan: Plan, geometry: Geometry[Column], cold: bool) -> AnalyticModel:
         return (
