@@ -15,8 +15,9 @@ unexport PYTHONDONTWRITEBYTECODE
 run: install
 	$(BIN)/python run.py -p tensorcore -c gemm.json $(ARGS)
 
+# Without work stealing, a few long tests leave one core idle at the end.
 test: .venv/has-test
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 # The tests that lean most on our dependencies, on the lowest Python and releases that pyproject.toml allows.
 test-lowest: .venv/has-lowest
