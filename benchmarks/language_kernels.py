@@ -82,6 +82,16 @@ class Finished(Observer):
         self.results[result.name] = result
 
 
+def tune_what_works(workload: Workload, runner: Runner) -> tuple[dict[str, Result], str]:
+    """The results by case, and the reason why any case has none."""
+    finished = Finished()
+    try:
+        tune_workload(workload, runner, finished, time.monotonic())
+    except HeronTuneError as error:
+        return finished.results, str(error)
+    return finished.results, "it was not tuned"
+
+
 def run_job(
     name: str,
     job: Sequence[Problem],
@@ -139,12 +149,7 @@ def _tuned(
         out_name=tempfile.mkdtemp(prefix=f"{name}-", dir=arguments.logs),
         time_budget=arguments.int4_seconds if is_network else arguments.seconds,
     )
-    finished = Finished()
-    try:
-        tune_workload(Workload(settings, cases), runner, finished, time.monotonic())
-    except HeronTuneError as error:
-        return finished.results, str(error)
-    return finished.results, "it was not tuned"
+    return tune_what_works(Workload(settings, cases), runner)
 
 
 def _case_name(problem: Problem) -> str:

@@ -6,12 +6,11 @@ import dataclasses
 import json
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from heron_tune import HeronTuneError, Result
+from heron_tune import Result
 from heron_tune.config import Case, Settings, Workload
 from heron_tune.measure.gpu.vendor.libraries import PYTORCH
 from heron_tune.measure.runner import Runner
@@ -22,7 +21,6 @@ from heron_tune.support.files import replace_files
 from heron_tune.support.process import keep_torch_out
 from heron_tune.trial import Candidate
 from heron_tune.tuning.target import open_runner
-from heron_tune.tuning.workload import tune_workload
 
 from . import row_race
 from .cache import empty_cache
@@ -31,11 +29,11 @@ from .language_kernels import (
     FAILURES,
     PREPARE_TIMEOUT,
     RACE_TIMEOUT,
-    Finished,
     Row,
     line,
     racing_process,
     ratio,
+    tune_what_works,
 )
 
 BF16 = BFLOAT16, BFLOAT16
@@ -61,12 +59,7 @@ def tuned(tasks: dict[str, Task], runner: Runner, settings: Settings) -> tuple[d
     """A network's time goes where count times latency is greatest, so the counts even its cases out."""
     largest = max(task.bytes for task in tasks.values()) + LAUNCH_BYTES
     cases = [Case(name, x.problem, largest // (x.bytes + LAUNCH_BYTES)) for name, x in tasks.items()]
-    finished = Finished()
-    try:
-        tune_workload(Workload(settings, cases), runner, finished, time.monotonic())
-    except HeronTuneError as error:
-        return finished.results, str(error)
-    return finished.results, "it was not tuned"
+    return tune_what_works(Workload(settings, cases), runner)
 
 
 def raced(task: Task, result: Result, racer: Callable[..., Any], arguments: argparse.Namespace) -> Row:

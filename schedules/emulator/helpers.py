@@ -97,3 +97,16 @@ def load_coherent(warp: Warp, size: int, target: Pointer, source: Pointer) -> No
 @PRELUDE.per_warp
 def store_vector(warp: Warp, size: int, target: Pointer, source: Pointer, inside: Any) -> None:
     target.write(source.read(np.uint8, size), size, lanes_where(warp, inside))
+
+
+CLUSTER = HelperTable()  # the barrier of a cluster's blocks, for the kernels that have clusters
+
+
+@CLUSTER.per_warp
+def cluster_arrive(warp: Warp) -> None:
+    warp.joined_cluster = True
+
+
+@CLUSTER.per_warp
+def cluster_wait(warp: Warp) -> Wait:
+    return lambda: all(other.joined_cluster for block in warp.block.cluster for other in block.warps)

@@ -7,6 +7,7 @@ import numpy as np
 
 from ...dtypes import Array, accumulator_type
 from ...emulator.helpers import (
+    CLUSTER,
     HelperTable,
     load_vector,
     require_previous_kernel,
@@ -23,7 +24,7 @@ from ...rules.attention.emulation import HELPERS as ATTENTION
 from ...rules.tiled.emulation import HELPERS as TILED
 from ...rules.tiled.emulation import rounded, store_partials
 
-HELPERS = HelperTable(TILED | ATTENTION, store_staged=store_vector)
+HELPERS = HelperTable(TILED | ATTENTION | CLUSTER, store_staged=store_vector)
 HELPERS.ignore("setmaxnreg_inc", "setmaxnreg_dec", "prefetch_tensormap", "tma_prefetch")
 
 
@@ -86,16 +87,6 @@ def bar_arrive(warp: Warp, _threads: int) -> None:
 @HELPERS.per_warp
 def bar_sync(warp: Warp, _threads: int) -> Wait:
     return syncthreads(warp)
-
-
-@HELPERS.per_warp
-def cluster_arrive(warp: Warp) -> None:
-    warp.joined_cluster = True
-
-
-@HELPERS.per_warp
-def cluster_wait(warp: Warp) -> Wait:
-    return lambda: all(other.joined_cluster for block in warp.block.cluster for other in block.warps)
 
 
 @HELPERS.per_lane

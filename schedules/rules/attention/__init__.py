@@ -9,6 +9,8 @@ registers: an accumulator's fragments are laid out as the next product's first o
 
 from ...glossary import ACCUMULATOR, OUTPUT, PARTIAL, Entry
 from ...lowering.program import cuda_source
+from ...ops.problem import Problem
+from ..tiled import shared_source
 
 SCORES, PROBABILITIES = "scores", "probabilities"  # the names of two stages
 GLOSSARY = (
@@ -28,7 +30,5 @@ GLOSSARY = (
 )
 
 
-def attention_source() -> str:
-    return cuda_source(__package__.replace("attention", "tiled"), "tiled") + cuda_source(
-        __package__, "attention"
-    )
+def attention_source(problem: Problem) -> str:
+    return shared_source(problem) + cuda_source(__package__, "attention")

@@ -117,7 +117,7 @@ def plan_attention(task: Task, family: str, attention: Attention) -> Plan:
         with w.otherwise():
             consume(w)
         return w.finish(
-            attention_source()
+            attention_source(task.problem)
             + cuda_source(__package__.rpartition(".")[0], "hopper")
             + mainloop.wgmma_source(at),
             dependent=bool(at[dependent]),

@@ -65,7 +65,9 @@ def plan_attention(task: Task, family: str, attention: Attention) -> Plan:
         w = KernelWriter(task, at, blocks, threads, shared_memory)
         first_row, k_slice = w.warp % at[down] * (at[m_tiles] * FRAGMENT_ROWS), w.warp // at[down]
         result.emit(w, mainloop.emit(w, work.locate(w, w.block), first_row, k_slice * at[keys]), k_slice)
-        return w.finish(attention_source() + multistage_source(instruction), row_tiles=work.row_tiles(at))
+        return w.finish(
+            attention_source(task.problem) + multistage_source(instruction), row_tiles=work.row_tiles(at)
+        )
 
     geometry = geometry_of(
         work,

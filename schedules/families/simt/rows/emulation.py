@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from ....emulator.helpers import HelperTable, lanes_where, require_previous_kernel
+from ....emulator.helpers import CLUSTER, HelperTable, lanes_where, require_previous_kernel
 from ....emulator.memory import POISON, Fault, Pointer
 from ....emulator.state import Wait, Warp
 from ....hardware import WARP
 
-HELPERS = HelperTable()
+HELPERS = HelperTable(CLUSTER)
 HELPERS.ignore("pin_loads", "prefetch_line")
 _COMBINERS = (np.add, np.maximum, np.minimum)
 
@@ -42,16 +42,6 @@ def combine_partials(_: Warp, code: int, count: int, total: Pointer, cells: Poin
 def expect_partials(warp: Warp, barrier: Pointer, size: int) -> None:
     """An mbarrier is modelled as the bytes that it still waits for."""
     warp.block.barriers[barrier.offset] = size
-
-
-@HELPERS.per_warp
-def cluster_arrive(warp: Warp) -> None:
-    warp.joined_cluster = True
-
-
-@HELPERS.per_warp
-def cluster_wait(warp: Warp) -> Wait:
-    return lambda: all(other.joined_cluster for block in warp.block.cluster for other in block.warps)
 
 
 @HELPERS.per_warp
