@@ -47,7 +47,8 @@ def _predates_joined_operands(record: Record) -> bool:
     if not record.problem.definition:
         return False
     plan = plan_for(record.candidate.task, record.candidate.family)
-    return bool(plan.product and plan.product.concatenations) and record.space != plan.space.fingerprint
+    is_joined = bool(plan.product and plan.product.concatenations)
+    return is_joined and not plan.space.allows(record.candidate.config)
 
 
 def valid_in(plan: Plan, records: Sequence[Record]) -> Iterator[int]:
