@@ -3,6 +3,7 @@
 Nothing here needs a GPU, or changes what a graph computes.
 """
 
-from .sites import Site, Unfit, sites_in
+from .finding import sites_in
+from .sites import Site, Unfit
 
 __all__ = ["Site", "Unfit", "sites_in"]

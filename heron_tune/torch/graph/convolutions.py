@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from operator import getitem
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,6 +23,27 @@ class Slide(NamedTuple):
     stride: int
     padding: int
     dilation: int
+
+
+def is_convolution(node: FxNode) -> bool:
+    if node.target is getitem:
+        return operator_of(node.args[0]) is aten.convolution_backward and node.args[1] < 2
+    return operator_of(node) is aten.convolution
+
+
+def split_gradients(graph: Any) -> None:
+    """Give each gradient a node of its own, so that either can be replaced. cuDNN runs them apart anyway."""
+    for node in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
+        for user in list(node.users):
+            mask = [place == user.args[1] for place in range(3)]
+            with graph.inserting_before(node):
+                own = graph.node_copy(node)
+            own.update_arg(len(node.args) - 1, mask)
+            own.meta["val"] = tuple(
+                x if wanted else None for x, wanted in zip(node.meta["val"], mask, strict=True)
+            )
+            user.update_arg(0, own)
+        graph.erase_node(node)
 
 
 def convolution_product(node: FxNode, channels_last: bool) -> Product:

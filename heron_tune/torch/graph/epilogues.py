@@ -77,6 +77,13 @@ def is_free_for_inductor(epilogue: Epilogue, taken: Set[FxNode]) -> bool:
     return all(is_generated(x) and x not in taken for x in readers(epilogue.end))
 
 
+def is_only_read_in(node: FxNode, epilogue: Epilogue) -> bool:
+    return all(
+        x in epilogue.steps or ((is_view(x) or is_widening(x)) and is_only_read_in(x, epilogue))
+        for x in node.users
+    )
+
+
 def is_generated(node: FxNode) -> bool:
     """Whether Inductor writes the step's code itself, and so can fuse it with its neighbours."""
     tags = getattr(node.target, "tags", ())

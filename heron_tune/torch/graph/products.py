@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,12 +13,26 @@ from heron_tune.schedules.elementwise.nodes import Node, apply, total
 from heron_tune.schedules.ops.gemm import LAYOUTS
 from heron_tune.schedules.ops.problem import Problem, Shape
 
-from .layouts import Layout, Mode, UnfitError, row_major
+from .layouts import Layout, Mode, UnfitError, dense_order, row_major
 from .reads import IterationSpace, in_memory, indexed, is_dense_along
 from .symbols import is_symbolic
-from .views import FxNode, added, aten, is_frozen, is_view, operator_of, shape_of, strides_of, value_of
+from .views import (
+    FxNode,
+    added,
+    aten,
+    is_frozen,
+    is_input,
+    is_reshape,
+    is_view,
+    operator_of,
+    shape_of,
+    strides_of,
+    under_views,
+    value_of,
+)
 
 MATRIX_PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm}
+JOINED_WIDTH = 64  # each joined weight has a multiple of this many columns, so that tiles stay within one
 
 
 class BuiltIn(NamedTuple):
@@ -59,6 +73,27 @@ def operand_type(first: FxNode, second: FxNode, backend: object) -> DType:
 def matrix_product(node: FxNode, may_crop: bool) -> Product:
     result = cropped(node) if may_crop else node
     return _matrix_product(node, node.args[-1], result, shape_of(result))
+
+
+def halves_of(node: FxNode) -> list[tuple[FxNode, int]]:
+    """If the product is only split into two groups of columns: each, and its first column."""
+    split, *others = (result := cropped(node)).users
+    while not others and split.users and is_reshape(split) and shape_of(split)[-1:] == shape_of(result)[-1:]:
+        split, *others = split.users
+    if (
+        others
+        or operator_of(node) is not aten.mm
+        or operator_of(split) not in (aten.split, aten.split_with_sizes)
+    ):
+        return []
+    parts = sorted(split.users, key=lambda x: x.args[1])
+    if (
+        len(split.meta["val"]) != 2
+        or [x.args[1] for x in parts] != [0, 1]
+        or split.args[2:] not in ((len(shape_of(parts[0])) - 1,), (-1,))
+    ):
+        return []
+    return [(parts[0], 0), (parts[1], shape_of(parts[0])[-1])]
 
 
 def matrix_part(node: FxNode, part: FxNode, first: int) -> Product:
@@ -111,6 +146,22 @@ def dense_rows(space: IterationSpace, node: FxNode) -> Node:
     if is_dense_along(element, space.modes[::2]):
         return element
     return space.read(node, place, row_major(shape_of(node)))
+
+
+def join_key(product: Product) -> Hashable:
+    """Equal for products that can be one launch, and None for one that cannot join any."""
+    (node,) = product.nodes
+    if operator_of(node) not in (aten.mm, aten.addmm) or node.kwargs:
+        return None
+    *bias, _, weight = node.args
+    (rows, columns), left = product.space.spatial, product.factors[0]
+    order = dense_order(shape_of(weight), strides_of(weight))
+    if columns % JOINED_WIDTH or not order or any(shape_of(x) != (columns,) for x in bias):
+        return None
+    if not all(is_input(under_views(x)[0]) for x in (*bias, weight)):
+        return None  # it might depend on one of the other products
+    is_by_rows = left.args[-1] == product.space.digits[-1]
+    return left.detail, rows, product.space.reduced, is_by_rows, tuple(order), len(bias)
 
 
 def joined(products: Sequence[Product]) -> Product:

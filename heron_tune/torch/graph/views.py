@@ -45,6 +45,11 @@ def strides_of(node: FxNode) -> Shape:
     return tuple(map(stand_in, value_of(node).stride()))
 
 
+def input_shapes(node: FxNode) -> str:
+    values = (x.meta.get("val") for x in node.all_input_nodes)
+    return " ".join(str(list(x.shape)) for x in values if hasattr(x, "shape"))
+
+
 def arguments_of(node: FxNode) -> dict[str, Any]:
     """By name, in the order of the operator's schema, with its defaults."""
     schema = node.target._schema.arguments
@@ -85,6 +90,15 @@ def under_views(node: FxNode) -> tuple[FxNode, list[FxNode]]:
         views.insert(0, node)
         node = node.args[0]
     return node, views
+
+
+def readers_of(node: FxNode, *past: Any) -> list[FxNode]:
+    """Through any views, and any steps with those operators."""
+    return [
+        x
+        for user in node.users
+        for x in (readers_of(user, *past) if is_view(user) or operator_of(user) in past else [user])
+    ]
 
 
 def strides_in_memory(node: FxNode, known: Mapping[FxNode, Shape]) -> Shape:
