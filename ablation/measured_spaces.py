@@ -88,6 +88,8 @@ EXHAUSTIVE = {
             "slots": (0, 2),
             "raster": (1,),
             "stream_k": (0,),
+            "grid_split": (0,),
+            "reuse_slots": (0,),
             "swap": (0,),
             "?.shared.multicast": (1, 2),
             "?.shared.evict_first": (0,),
@@ -123,7 +125,11 @@ class MeasuredSpace:
             raise InputError(f"{path} has format version {stored['format']}; upgrade heron-tune")
         pins = {name: tuple(values) for name, values in stored["pins"].items()}
         restriction = Restriction(tuple(stored["shape"]), stored["family"], pins, stored["sample"])
-        plan, seconds = restriction.plan(Hardware(**stored["device"])), {}
+        hardware, known = Hardware(**stored["device"]), {*stored["fixed"], *stored["columns"]}
+        # Knobs that came after the measurements stay at their defaults, which give the measured kernels.
+        later = {x.name: x.values[:1] for x in restriction.plan(hardware).space.knobs if x.name not in known}
+        restriction = dataclasses.replace(restriction, pins=pins | later)
+        plan, seconds = restriction.plan(hardware), {}
         for *values, nanoseconds in stored["rows"]:
             point = plan.space.point(stored["fixed"] | dict(zip(stored["columns"], values, strict=True)))
             seconds[point] = nanoseconds and nanoseconds / 1e9

@@ -57,7 +57,8 @@ def scaled_down(plan: Plan, config: Config) -> Plan:
     tiles = min(at[geometry.tiles], max(FEWEST_TILES // task.operator.step_cost, 2))
 
     def fitting(problem: Problem) -> Plan | None:
-        for sms in FEW_SMS:
+        # Slices across the grid need all the SMs, until there are only a few tiles left.
+        for sms in (*FEW_SMS, task.hardware.sms) if at[geometry.grid_split] else FEW_SMS:
             with contextlib.suppress(InputError):
                 check_problem(problem)
                 small = plan_for(Task(problem, dataclasses.replace(task.hardware, sms=sms)), plan.family)

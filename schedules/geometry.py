@@ -76,6 +76,8 @@ class Geometry(Generic[T]):
     prefetch: T = _ZERO
     ping_pong: T = _ZERO
     stream_k: T = _ZERO
+    grid_split: T = _ZERO  # 1 if a tile's blocks meet in global memory, and share the adding up
+    reuses_slots: T = _ZERO  # 1 if a cluster's blocks wait for each other before they send their partials
     unroll: T = _ONE
     packs: tuple[Pack[T], ...] = ()
     dependent_launch: T = _ZERO  # 1 if it sets up while the previous kernel ends, 2 if it also prefetches
@@ -86,7 +88,13 @@ class Geometry(Generic[T]):
     def tiling(self) -> list[T]:
         """The choices that divide the work. The other knobs are minor beside them."""
         cluster = self.split, self.loads[0].multicast, self.loads[1].multicast
-        return [*self.tile[:2], *self.warp_tile, *cluster, self.ping_pong, self.stream_k]
+        return [
+            *self.tile[:2],
+            *self.warp_tile,
+            *cluster,
+            self.ping_pong,
+            self.stream_k + 2 * self.grid_split,
+        ]
 
 
 def evaluate(geometry: Geometry[Term], values: Values) -> Geometry[Column]:

@@ -62,6 +62,9 @@ class Costs:
     per_conflict: float = 1.5
     store_bytes: float = 32  # that one SM can write in a clock
     reduce: float = 3000  # fixed cost of split-K
+    handshake: float = 400  # added where a cluster's blocks first wait for each other
+    grid_barrier: float = 3000  # fixed cost of split-K across the grid
+    through_l2: float = 0.6  # what its partial accumulators cost, relative to those within a cluster
     stream: float = 3000  # fixed cost of stream-K
     reduce_bytes: float = 20  # partial accumulators that one SM moves in a clock
     blend: float = 4  # how sharply the busiest unit dominates: the p of a p-norm
@@ -134,7 +137,8 @@ class TensorCoreModel(GpuModel):
         """From a block's start to its first arithmetic."""
         g, c = self.g, self.c
         first_stage = (g.tile[0] + g.tile[1] * self.widths[1]) * g.tile[2] * self.size / c.first_bytes
-        cluster = c.per_cluster * np.log2(g.cluster) + c.per_multicast * (g.cluster > g.split)
+        is_multicast = g.loads[0].multicast * g.loads[1].multicast > 1
+        cluster = c.per_cluster * np.log2(g.cluster) + c.per_multicast * is_multicast
         clocks: Column = c.per_block + self.latency + first_stage + cluster
         return clocks
 
@@ -255,7 +259,8 @@ class TensorCoreModel(GpuModel):
 
     def epilogue(self) -> Column:
         g, c, problem = self.g, self.c, self.plan.task.problem
-        outputs = np.minimum(g.tile[0], self.shape[0]) * g.tile[1] / np.where(g.cluster > 1, g.split, 1)
+        sharing = np.where(g.cluster + g.grid_split > 1, g.split, 1)
+        outputs = np.minimum(g.tile[0], self.shape[0]) * g.tile[1] / sharing
         work = c.per_output + c.per_store / g.store.vector + c.per_conflict / self.phases.p_staging
         work = work + self.plan.task.epilogue_instructions
         work = work + c.per_rolled_store / (g.unroll * g.store.vector)
@@ -267,7 +272,8 @@ class TensorCoreModel(GpuModel):
         """Of the partial accumulators of split-K or stream-K."""
         g, c = self.g, self.c
         partials = 4 * g.tile[0] * g.tile[1] / c.reduce_bytes
-        split = c.reduce + partials * np.ceil(g.tiles * g.split / self.sms)
+        split = c.reduce + g.reuses_slots * c.handshake + partials * np.ceil(g.tiles * g.split / self.sms)
+        split = np.where(g.grid_split, c.grid_barrier + partials * c.through_l2, split)
         streamed = c.stream + partials * (1 + np.ceil(g.blocks / g.tiles))
         return np.where(g.stream_k, streamed, np.where(g.split > 1, split, 0))
 

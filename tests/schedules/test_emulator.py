@@ -51,6 +51,10 @@ TECHNIQUES = [
     ("hopper", {"multicast": 2, "slots": 2}),
     ("hopper", {"ping_pong": 1, "stream_k": 0, "slots": 1}),
     ("hopper", {"stream_k": 1}),
+    ("hopper", {"split": 3, "reuse_slots": 1, "multicast": 1}),
+    ("hopper", {"split": 2, "reuse_slots": 1, "multicast": 2}),
+    ("hopper", {"swap": 1, "slots": 2, "tile_i": 96, "tile_j": 128, "consumers": 2, "ping_pong": 0}),
+    ("hopper", {"swap": 1, "slots": 1, "tile_i": 48, "tile_j": 128, "ping_pong": 1}),
     ("hopper", {"tile_i": 16, "swap": 0}),
 ]
 
@@ -61,6 +65,42 @@ def test_each_technique_is_correct_on_a_ragged_shape_scaled_down(family, pins):
     m, k, n = check_on_cpu(plan, config_with(plan, **SMALL | pins)).args
     assert m * k * n < 10**8
     assert (m % 16, k % 16, n % 16) == (2003 % 16, 1000 % 16, 3000 % 16)
+
+
+@pytest.mark.parametrize("pins", [SMALL | {"swap": 0}, {"tile_i": 24, "tile_j": 128, "swap": 1}], ids=str)
+def test_slices_across_the_grid_meet_before_they_are_added_up(pins):
+    plan = plan_for(gemm(40, 600, 104, epilogue=("bias",)), "hopper")
+    config = config_with(plan, grid_split=1, panels=2, **pins)
+    program = plan.lower(config)
+    assert plan.space.bind(config)[plan.geometry.split] == 5
+    assert is_correct("hopper", program)
+    assert pins["swap"] or not is_correct("hopper", without(program, "grid_barrier"))
+
+
+def test_a_deep_product_of_many_slices_is_checked_on_a_small_one():
+    plan = plan_for(gemm(256, 65536, 256, layout="TN"), "hopper")
+    config = config_with(plan, **SMALL, grid_split=1, panels=1, stages=3)
+    assert check_on_cpu(plan, config).args[1] <= 4096
+
+
+def test_partials_wait_until_the_slots_that_receive_them_are_idle():
+    plan = plan_for(gemm(64, 1024, 64), "hopper")
+    pins = SMALL | {"split": 2, "panels": 1, "stages": 2, "consumers": 1}
+    own, reused = (plan.lower(config_with(plan, reuse_slots=x, **pins)) for x in (0, 1))
+    assert reused.launches[0].shared_bytes < own.launches[0].shared_bytes - 16000
+    assert is_correct("hopper", reused)
+    assert not is_correct("hopper", without(reused, "mbarrier_arrive_cluster"))
+
+
+def test_a_short_last_step_multiplies_no_padding():
+    plan = plan_for(gemm(64, 72, 64), "hopper")
+    program = plan.lower(config_with(plan, **SMALL, split=1, panels=1, grid_split=0))
+    data, helpers, issued = make_test_data(plan.task), family_named("hopper").emulated_helpers(), []
+    counting = helpers | {"wgmma": lambda warp, *x: issued.append(warp.index) or helpers["wgmma"](warp, *x)}
+    assert np.allclose(
+        run_program(program, data.inputs, counting), data.expected, data.relative, data.absolute
+    )
+    assert issued.count(0) == 5
 
 
 def without(program, helper):

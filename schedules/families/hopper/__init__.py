@@ -37,11 +37,12 @@ class Hopper(Family):
         Entry("wgmma", "wgmma, 64 x {0}", ACCUMULATOR),
         Entry("preload", "load {0} bytes of the epilogue's inputs, ahead of the mainloop", OUTPUT),
         Entry("stmatrix", "stmatrix", STAGING),
+        Entry("stmatrix_trans", "stmatrix, transposed", STAGING),
         Entry("st_async_partials", "send the rows' squares to a peer block", PARTIAL, reads="table_part"),
         Entry("add_partials", "read the rows' squares", PARTIAL, reads="table_part"),
         Entry("total", "scale by the row's norm", SQUARES, reads="row_scales"),
         Entry("st_async_partials", "send partial accumulators to a peer block", PARTIAL),
-        Entry("store_partials", "store partial accumulators for the tile's owner", PARTIAL),
+        Entry("store_partials", "store partial accumulators for another block", PARTIAL),
         Entry("add_partials", "add another block's partial accumulators", PARTIAL),
         Entry("tma_store", "TMA store", OUTPUT),
         Entry("store_staged", "store {0} staged bytes", OUTPUT),
@@ -49,6 +50,7 @@ class Hopper(Family):
         Entry("mbarrier_wait", "wait on the pipeline's mbarrier"),
         Entry("wgmma_wait", "wait for all wgmma but the last {0} groups"),
         Entry("mbarrier_wait_cluster", "wait for the peers' partial accumulators"),
+        Entry("grid_barrier", "wait for the partial accumulators of all {0} slices"),
         Entry("flag_acquire", "wait for another block's partial accumulators"),
     )
 

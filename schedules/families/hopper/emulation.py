@@ -236,6 +236,13 @@ def stmatrix(warp: Warp, bfloat: int, row: Pointer, values: Pointer) -> None:
 
 
 @HELPERS.per_warp
+def stmatrix_trans(warp: Warp, bfloat: int, column: Pointer, values: Pointer) -> None:
+    warp.has_unfenced_writes = True
+    by_row_pair_matrix = rounded(values, 8, bfloat).reshape(8, 4, 4, 2)
+    column.write(by_row_pair_matrix.transpose(2, 1, 3, 0).reshape(WARP, 8), 8)
+
+
+@HELPERS.per_warp
 def st_async_partials(warp: Warp, target: Pointer, accumulator: Pointer, barrier: Pointer, rank: int) -> None:
     peer = warp.block.cluster[rank]
     store_partials(warp, Pointer(peer.shared, target.offset), accumulator)
@@ -255,3 +262,17 @@ def flag_acquire(_: Warp, flag: Pointer) -> Wait:
         return raised
 
     return taken
+
+
+@HELPERS.per_warp
+def grid_barrier(_: Warp, warps: int, counter: Pointer) -> Wait:
+    def count() -> None:
+        counter.write((counter.read(np.int32) + 1) % (2 * warps))
+
+    def passed() -> bool:
+        if is_full := bool(counter.read(np.int32)[0] >= warps):
+            count()
+        return is_full
+
+    count()
+    return passed

@@ -4,7 +4,8 @@
     after:   each lane stores its own entries;
     or:      each warp stages a 16-row subtile in shared memory, and TMA or its own lanes store that
 
-Each warp has its own staging slots, so warps never wait for each other.
+Each warp has its own staging slots, so warps never wait for each other. With swapped operands, though, a warp
+holds only 16 columns. A warpgroup then transposes its subtiles into one, whose rows are whole lines.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from ...aliases import Buffer, Index, IRExpr
 from ...dag import Contraction
 from ...dtypes import BFLOAT16, accumulator_type
 from ...geometry import Store
-from ...hardware import WARP
+from ...hardware import LINE, WARP
 from ...ir import flat_pointer
 from ...lowering.layout import CHUNK, fragment_position, swizzled
 from ...plan import Stage
@@ -27,20 +28,28 @@ from ...rules.tiled.fragments import (
     FragmentStore,
     Preloaded,
 )
-from ...space import Term, where
+from ...space import Expr, Term, where
 from .consumers import Consumers
 from .parts import BeginTile, ClusterWriter, TileScheduler, WorkTile
 from .preload import Preload
 from .scheduler import Grid
 from .tensor_maps import Tiled, following_rows
-from .wgmma import SWIZZLE_ATOM, WARPGROUP_WARPS
+from .wgmma import SWIZZLE_ATOM, WARPGROUP_WARPS, WGMMA_M
+
+FIRST_BARRIER = 3  # of those that are named. A folded norm has the two before it.
 
 
 class StoreEpilogue:
     """The Epilogue of a whole tile: its accumulator holds all of k."""
 
     def __init__(
-        self, stage: Stage, product: Contraction, consumers: Consumers, grid: Grid, scheduler: TileScheduler
+        self,
+        stage: Stage,
+        product: Contraction,
+        consumers: Consumers,
+        grid: Grid,
+        scheduler: TileScheduler,
+        is_sliced: Expr,
     ) -> None:
         self._product, self._consumers = product, consumers
         self._dtype = dtype = stage.task.problem.out_dtype
@@ -59,8 +68,12 @@ class StoreEpilogue:
             "staging buffers for a warp; 0 stores from registers",
         )
         staged, width = self._slots > 0, consumers.y_rows * dtype.size
-        has_whole_rows = (consumers.swap == 0) & (grid.split == 1)
-        stage.require(staged.implies(has_whole_rows), "a warp stages rows that it holds whole")
+        stage.require(staged.implies(is_sliced == 0), "a warp stages rows that it holds whole")
+        can_transpose = bool(self._tma) and dtype.size == 2 and not product.quantization
+        stage.require(
+            (staged & consumers.swap).implies((consumers.x_rows >= WGMMA_M) & can_transpose),
+            "a warpgroup transposes 16-bit results for TMA",
+        )
         stage.require(staged.implies(width % 32 == 0), "a staged row is a multiple of 32 bytes")
         self._row_bytes = stage.derive(
             "row_bytes", where(width % 128 == 0, 128, where(width % 64 == 0, 64, 32))
@@ -68,17 +81,21 @@ class StoreEpilogue:
         subtiles = consumers.count * WARPGROUP_WARPS * self._slots
         size = stage.derive("bytes", subtiles * FRAGMENT_ROWS * self._row_bytes)
         self._staging = stage.shared_buffer(size, SWIZZLE_ATOM, priority=-1)
-        self._preload = Preload(stage, product, consumers, grid.split)
+        self._preload = Preload(stage, product, consumers, is_sliced)
 
         self.geometry: Store[Term] = Store(
             vector=where(staged, self._vector, self.direct.vector),
-            row_bytes=where(staged, self._row_bytes, FRAGMENT_COLUMNS * dtype.size),
+            row_bytes=where(
+                staged, where(consumers.swap, LINE, self._row_bytes), FRAGMENT_COLUMNS * dtype.size
+            ),
         )
 
     def tensor_maps(self, w: ClusterWriter) -> list[IRExpr]:
         if not (self._tma and w.at[self._slots]):
             return []
         box = FRAGMENT_ROWS, w.at[self._row_bytes] // self._dtype.size
+        if w.at[self._consumers.swap]:
+            box = box[1], WGMMA_M
         return [w.tensor_map(self._product.name, following_rows(w.task, self._tma.tensor_map(*box)))]
 
     def init_mbarriers(self, w: ClusterWriter) -> None:
@@ -113,6 +130,8 @@ class StoreEpilogue:
         at, inputs = w.at, self.direct.inputs(w, work)
         warp, slots = w.warp % at[self._consumers.tile_warps], at[self._slots]
         fragments = at[self._row_bytes] // (FRAGMENT_COLUMNS * self._dtype.size)  # in a subtile
+        team = WARPGROUP_WARPS if at[self._consumers.swap] else 1  # the warps that share a slot
+        is_leader = w.thread % (team * WARP) < 1 if team > 1 else w.lane < 1
         with w.unrolled("subtile", at[self._consumers.fragments] // fragments) as subtile:
             first = subtile * fragments
             values = w.registers(
@@ -123,33 +142,41 @@ class StoreEpilogue:
                 number = first * FRAGMENT_ENTRIES + entry
                 w.assign(values, entry, self.direct.value(work, accumulator, number, i, j, inputs, preloaded))
 
-            slot = w.let("staging_slot", w.warp * slots + staged[0] % slots)
+            slot = w.let("staging_slot", w.warp // team * slots + staged[0] % slots)
             w.assign(staged, 0, staged[0] + 1)
             if self._tma:
-                with w.when(w.lane < 1):
+                with w.when(is_leader):
                     w.call(f"tma_store_wait<{slots - 1}>")
-            w.call("syncwarp")
+            self._sync_team(w)
             self._stage_subtile(w, slot, values, fragments)
-            top, left = (
-                start + x
-                for start, x in zip(work.origin, self._consumers.corner(w, warp, first), strict=True)
-            )
+            corner = self._consumers.as_xy(at, self._consumers.corner(w, warp, first))
+            top, left = (start + x for start, x in zip(work.origin, corner, strict=True))
             if self._tma:
                 w.call("fence_proxy_async")
-                w.call("syncwarp")
-                with w.when(w.lane < 1):
-                    source = w.shared(self._staging, slot * (FRAGMENT_ROWS * at[self._row_bytes]))
-                    w.call(
-                        "tma_store",
-                        source,
-                        *self.tensor_maps(w),
-                        *self._tma.coordinates(work.batch, top, left),
-                    )
+                self._sync_team(w)
+                with w.when(is_leader):
+                    source = w.shared(self._staging, slot * (team * FRAGMENT_ROWS * at[self._row_bytes]))
+                    place = self._tma.coordinates(work.batch, top, left)
+                    w.call("tma_store", source, *self.tensor_maps(w), *place)
             else:
-                w.call("syncwarp")
+                self._sync_team(w)
                 self._store_by_lanes(w, work, slot, top, left)
 
+    def _sync_team(self, w: ClusterWriter) -> None:
+        if w.at[self._consumers.swap]:
+            w.call(f"named_barrier_sync<{WARPGROUP_WARPS * WARP}>", FIRST_BARRIER + w.warp // WARPGROUP_WARPS)
+        else:
+            w.call("syncwarp")
+
     def _stage_subtile(self, w: ClusterWriter, slot: IRExpr, values: Buffer, fragments: int) -> None:
+        if w.at[self._consumers.swap]:
+            with w.unrolled("square", fragments // 2) as square:
+                row = square * 16 + w.lane // 16 * 8 + w.lane % 8
+                chunk = swizzled(row, w.warp % WARPGROUP_WARPS * 2 + w.lane // 8 % 2, LINE)
+                start = slot * (WARPGROUP_WARPS * FRAGMENT_ROWS * w.at[self._row_bytes])
+                target = w.shared(self._staging, start, row * LINE + chunk * CHUNK)
+                w.call(f"stmatrix_trans<{self._dtype == BFLOAT16:d}>", target, values.ptr_to([square * 8]))
+            return
         if self._dtype.size == 2:
             with w.unrolled("square", fragments // 2) as square:
                 row = self._staged(w, slot, w.lane % 16, (square * 16 + w.lane // 16 * 8) * 2)

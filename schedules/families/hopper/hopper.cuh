@@ -193,6 +193,13 @@ template <int BFLOAT> HELPER void stmatrix(void* row, const float* x) {
                   "r"(pack<BFLOAT>(x + 4)), "r"(pack<BFLOAT>(x + 6)) : "memory");
 }
 
+// The same, transposed. Each lane names the start of half a column.
+template <int BFLOAT> HELPER void stmatrix_trans(void* column, const float* x) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               :: "r"(shared_address(column)), "r"(pack<BFLOAT>(x)), "r"(pack<BFLOAT>(x + 2)),
+                  "r"(pack<BFLOAT>(x + 4)), "r"(pack<BFLOAT>(x + 6)) : "memory");
+}
+
 template <int BYTES> HELPER void store_staged(void* to, const void* from, bool inside) {
   typedef typename Word<BYTES>::type W;
   const W word = *(const W*)from;
@@ -219,5 +226,17 @@ HELPER void flag_acquire(int* flag) {
     asm volatile("{ .reg .pred p; .reg .b32 v; AGAIN: ld.acquire.gpu.b32 v, [%0];"
                  " setp.eq.b32 p, v, 0; @p bra AGAIN; st.relaxed.gpu.b32 [%0], 0; }"
                  :: "l"(flag) : "memory");
+  __syncwarp();
+}
+
+// So many WARPS, each of another block, wait for each other and then see each other's writes. They count
+// again as they leave, which brings the counter back to zero for the next call.
+template <int WARPS> HELPER void grid_barrier(int* counter) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0)
+    asm volatile("{ .reg .pred p; .reg .b32 v; red.release.gpu.global.add.u32 [%0], 1;"
+                 " AGAIN: ld.acquire.gpu.global.b32 v, [%0]; setp.lt.u32 p, v, %1; @p bra AGAIN;"
+                 " red.relaxed.gpu.global.inc.u32 [%0], %2; }"
+                 :: "l"(counter), "n"(WARPS), "n"(2 * WARPS - 1) : "memory");
   __syncwarp();
 }

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -11,7 +11,7 @@ from ...aliases import Buffer, Index, IRExpr
 from ...ops.scaling import BLOCK
 from ...plan import Stage
 from ...rules.tiled.block_scales import BlockScales
-from ...space import Binding, where
+from ...space import Binding, Expr, where
 from .consumers import Consumers
 from .parts import (
     MBARRIER,
@@ -42,10 +42,12 @@ class Mainloop:
         pipeline: Pipeline,
         operands: Sequence[OperandTransform],
         update: AccumulatorUpdate,
+        has_all_of_k: Expr,
         reader: SlotReader | None = None,
     ) -> None:
         """The `operands` are A, and then each term's weights, unless the update converts them itself."""
         self._consumers, self._pipeline, self._operands, self._update = consumers, pipeline, operands, update
+        self._has_all_of_k = has_all_of_k  # whether each work tile does
         self._reader = reader  # which needs an update that releases a slot only in the next step
         y_bytes = where(consumers.swap, operands[0].source.bytes, operands[-1].source.bytes)
         stage.require(
@@ -71,7 +73,7 @@ class Mainloop:
 
     def open(self, w: ClusterWriter) -> Callable[[WorkTile], Buffer]:
         """Emit the set-up for all tiles. The result emits one work tile's loop, and gives its accumulator."""
-        at, consumers = w.at, self._consumers
+        at, consumers, tile_k = w.at, self._consumers, w.at[self._consumers.tile_k]
         x_transposed, y_transposed = self._transposed(at)
         warpgroup = w.warp % at[consumers.tile_warps] // WARPGROUP_WARPS
         first_a, first_b = consumers.as_xy(at, (warpgroup * (at[consumers.m_tiles] * WGMMA_M), 0))
@@ -81,6 +83,7 @@ class Mainloop:
 
         def multiply(work: WorkTile) -> Buffer:
             def issue(
+                depth: int,
                 accumulator: IRExpr,
                 term: int,
                 x: Index,
@@ -92,14 +95,15 @@ class Mainloop:
                 x_at, y_at = consumers.as_xy(
                     at, (a_at, b_at[term] if fragment is None else lambda *_: fragment)
                 )
-                w.call(wgmma, accumulator, x_at(slot, x, k), y_at(slot, y, k), add)
+                with w.when(depth == tile_k or k < depth):
+                    w.call(wgmma, accumulator, x_at(slot, x, k), y_at(slot, y, k), add)
 
             accumulator, update = self._update.begin(w, work, release)
             self._wait_for_turn(w, work)
             with self._reader.reading(w) if self._reader else contextlib.nullcontext() as read:
-                with w.loop("step", work.steps) as step:
+                for step, depth in self._steps(w, work):
                     slot = self._pipeline.consumer_wait(w, work.steps_before + step)
-                    update(step, slot, issue)
+                    update(step, slot, functools.partial(issue, depth))
                     if read:
                         read(slot)
                 self._pass_turn(w, work)
@@ -107,6 +111,17 @@ class Mainloop:
             return accumulator
 
         return multiply
+
+    def _steps(self, w: ClusterWriter, work: WorkTile) -> Iterator[tuple[IRExpr, int]]:
+        """The loop over steps, with each one's depth. A short last step is peeled, to skip its zeros."""
+        c, tile_k = self._consumers, w.at[self._consumers.tile_k]
+        whole_steps, rest = divmod(c.product.depth + -c.product.depth % c.instruction.k, tile_k)
+        is_peeled = rest and w.at[self._has_all_of_k] and not c.product.has_block_scales
+        if whole_steps or not is_peeled:
+            with w.loop("step", whole_steps if is_peeled else work.steps) as step:
+                yield step, tile_k
+        if is_peeled:
+            yield tirx.const(whole_steps), rest
 
     def _wait_for_turn(self, w: ClusterWriter, work: WorkTile) -> None:
         if w.at[self._consumers.ping_pong]:

@@ -14,18 +14,16 @@ from tvm import tirx
 
 from ...aliases import Buffer, Index, IRExpr
 from ...dag import Contraction
-from ...hardware import LARGEST_INDEX, WARP
+from ...hardware import LARGEST_INDEX, LINE, WARP
 from ...plan import Stage
 from ...rules.tiled.fragments import FRAGMENT_ENTRIES, count_fragments, each_fragment
 from ...rules.tiled.norm import FoldedNorm
-from ...space import Expr, ceil_div, minimum, where
+from ...space import Expr, ceil_div, maximum, minimum, where
 from .consumers import Consumers
 from .epilogue import StoreEpilogue
-from .parts import MBARRIER, BeginTile, ClusterWriter, FinishTile, WorkTile
-from .scheduler import MAX_CLUSTER, Grid, K, StaticScheduler
-
-LANE_BYTES = 4 * FRAGMENT_ENTRIES  # of one fragment
-FRAGMENT_BYTES = WARP * LANE_BYTES
+from .inbox import Inbox
+from .parts import BeginTile, ClusterWriter, FinishTile, WorkTile
+from .scheduler import MAX_CLUSTER, Grid, StaticScheduler
 
 
 def split_k(stage: Stage) -> Expr:
@@ -33,11 +31,22 @@ def split_k(stage: Stage) -> Expr:
 
 
 class KPartition:
-    """How k is cut: into equal slices within a cluster (split-K), or shares across the grid (stream-K)."""
+    """How k is cut: into equal slices within a cluster or across the grid (split-K), or by stream-K."""
 
     def __init__(self, stage: Stage, product: Contraction, consumers: Consumers, grid: Grid) -> None:
         tiles, resident, split = grid.tiles, grid.resident, grid.split
-        self.steps = steps = stage.derive("k_steps", ceil_div(product.depth, consumers.tile_k * split))
+        self.grid_split = stage.knob("grid_split", (0, 1), "cut k into as many slices as fill all the SMs")
+        all_steps = ceil_div(product.depth, consumers.tile_k * split)
+        most_slices = where(self.grid_split, maximum(resident // tiles, 1), 1)
+        self.steps = steps = stage.derive("k_steps", ceil_div(all_steps, most_slices))
+        self.slices = stage.derive("slices", ceil_div(all_steps, steps))  # across the grid
+        stage.require(self.grid_split.implies(self.slices > 1), "there is room for a second slice")
+        stage.require(
+            self.grid_split.implies(grid.all_resident & (grid.persistent == 0)),
+            "blocks that wait for each other are all resident at once, with one tile each",
+        )
+        if grid.rows.vary or stage.task.problem.norm:
+            stage.require(self.grid_split == 0, "slices across the grid need fixed rows and no folded norm")
         stage.require((split - 1) * steps * consumers.tile_k < product.depth, "every slice of k has work")
 
         self.stream_k = stage.knob("stream_k", (0, 1), "share the last wave's k steps out among all SMs")
@@ -48,6 +57,8 @@ class KPartition:
             stage.require(self.stream_k == 0, "stream-K needs a fixed number of rows")
         # A whole wave joins the partial one, so that no tile is cut into more than two work tiles.
         self.streamed_tiles = where(self.stream_k, minimum(tiles, tiles % resident + resident), 0)
+        self.is_sliced = (split > 1) | self.grid_split
+        self.is_whole = (self.is_sliced | self.stream_k) == 0
         if (largest := self.streamed_tiles * steps * resident).bounds[1] > LARGEST_INDEX:
             stage.require(largest <= LARGEST_INDEX, "stream-K's shares are worked out in 32 bits")
 
@@ -57,46 +68,34 @@ class ReducingEpilogue:
 
     def __init__(
         self,
-        stage: Stage,
         k_partition: KPartition,
         consumers: Consumers,
         grid: Grid,
         scheduler: StaticScheduler,
         store: StoreEpilogue,
+        inbox: Inbox,
         norm: FoldedNorm | None,
     ) -> None:
         self._k, self._consumers, self._grid = k_partition, consumers, grid
         self._scheduler, self._store, self._norm = scheduler, store, norm
-        self._tile_fragments = consumers.storing_warps * consumers.fragments
-        self._owned = ceil_div(self._tile_fragments, grid.split)  # the most that one block adds up
-        # Peers write their fragments here, and complete them on the mbarrier that follows.
-        self._terms = consumers.product.terms
-        self._cell_bytes = self._terms * FRAGMENT_BYTES  # a fragment of each term
-        self._inbox_bytes = self._cells_bytes = self._owned * grid.split * self._cell_bytes
-        self._table_bytes = norm.table_bytes if norm else 0
-        if norm:  # every block gets the squares of every slice
-            self._inbox_bytes = self._cells_bytes + grid.split * self._table_bytes
-        size = stage.derive("bytes", where(grid.split > 1, self._inbox_bytes + MBARRIER, 0))
-        self._inbox = stage.shared_buffer(size, LANE_BYTES)
+        self._inbox = inbox
 
     def tensor_maps(self, w: ClusterWriter) -> list[IRExpr]:
         return self._store.tensor_maps(w)
 
     def init_mbarriers(self, w: ClusterWriter) -> None:
-        if (split := w.at[self._grid.split]) > 1:
-            owned = (w.at[self._tile_fragments] + split - 1 - self._grid.coordinate(w, K)) // split
-            expected = owned * (split * self._cell_bytes) + split * w.at[self._table_bytes]
-            with w.when(w.lane < 1):
-                w.call("mbarrier_init", self._mbarrier(w), 1)
-                w.call("mbarrier_arrive_expect_tx", self._mbarrier(w), expected)
+        if w.at[self._grid.split] > 1:
+            self._inbox.init_mbarriers(w)
 
     @contextlib.contextmanager
     def open(self, w: ClusterWriter) -> Iterator[BeginTile]:
         with self._store.open(w) as begin_store:
             if w.at[self._grid.split] > 1:
-                yield lambda work: functools.partial(self._reduce_in_cluster, w, work)
+                yield lambda work: functools.partial(self._inbox.reduce, w, work)
+            elif w.at[self._k.grid_split]:
+                yield lambda work: functools.partial(self._reduce_across_grid, w, work)
             elif w.at[self._k.stream_k]:
-                yield lambda work: functools.partial(self._reduce_in_workspace, w, work, begin_store(work))
+                yield lambda work: functools.partial(self._reduce_streamed, w, work, begin_store(work))
             else:
                 yield lambda work: functools.partial(self._store_whole, w, begin_store(work))
 
@@ -105,64 +104,39 @@ class ReducingEpilogue:
             norm.scale_all(w, accumulator, norm.own_squares(w, w.warp % w.at[self._consumers.tile_warps]))
         store_tile(accumulator)
 
-    def _reduce_in_cluster(self, w: ClusterWriter, work: WorkTile, accumulator: Buffer) -> None:
-        """Split-K: fragments are dealt to the blocks in turn, through distributed shared memory."""
-        at, own_slice = w.at, self._grid.coordinate(w, K)
-        split, multicast_blocks = at[self._grid.split], at[self._grid.multicast_blocks]
-        warps, fragments = at[self._consumers.storing_warps], at[self._consumers.fragments]
+    def _reduce_across_grid(self, w: ClusterWriter, work: WorkTile, accumulator: Buffer) -> None:
+        """The warps that have one place in a tile store their partials and meet. Each then adds some up."""
+        at, consumers, terms = w.at, self._consumers, self._consumers.product.terms
+        slices, warps, fragments = at[self._k.slices], at[consumers.storing_warps], at[consumers.fragments]
+        tiles, dtype = at[self._scheduler.blocks] // slices, str(accumulator.dtype)
+        tile, own_slice = work.tile * at[self._grid.cluster_size] + w.rank, w.cluster % slices
+        shape = tiles, warps, terms * fragments, slices, WARP, FRAGMENT_ENTRIES
+        partials = w.workspace("partial", shape, dtype)
+        # Each counter has a line to itself, so that L2's slices share the polling.
+        arrivals = w.workspace("arrivals", (tiles, warps, LINE // 4), "int32")
 
-        def cell(number: Index, term: Index) -> IRExpr:
-            return w.shared(
-                self._inbox, number * self._cell_bytes, term * FRAGMENT_BYTES, w.lane * LANE_BYTES
-            )
+        def cell(fragment: Index, k_slice: Index) -> IRExpr:
+            return partials.ptr_to([tile, w.warp, fragment, k_slice, w.lane, 0])
 
-        if multicast_blocks == 1:  # without multicast, this is the first time that a peer is touched
-            w.call("cluster_wait")
-        with w.unrolled("fragment", fragments) as fragment, w.unrolled("term", self._terms) as term:
-            index = w.let("index", w.warp * fragments + fragment)
-            source = accumulator.ptr_to([(term * fragments + fragment) * FRAGMENT_ENTRIES])
-            owner = index % split * multicast_blocks + w.rank % multicast_blocks
-            w.call(
-                "st_async_partials",
-                cell(index // split * split + own_slice, term),
-                source,
-                self._mbarrier(w),
-                owner,
-            )
-        if self._norm:
-            self._send_squares(w, self._norm)
-        w.call("mbarrier_wait_cluster", self._mbarrier(w))
-        with w.unrolled("turn", -(-at[self._owned] // warps)) as turn:
-            first = w.let("cell", (turn * warps + w.warp) * split)
-            with w.when((index := first + own_slice) < at[self._tile_fragments]):
-                w.clear(total := w.registers("total", self._terms * FRAGMENT_ENTRIES, str(accumulator.dtype)))
-                with w.unrolled("peer", split) as peer, w.unrolled("term", self._terms) as term:
-                    w.call("add_partials", total.ptr_to([term * FRAGMENT_ENTRIES]), cell(first + peer, term))
-                if self._norm:
-                    tables = [functools.partial(self._received_table, w, x) for x in range(split)]
-                    self._norm.scale_fragment(w, total, index // fragments, index % fragments, tables)
-                self._store.direct.store(w, work, total, 0, index // fragments, index % fragments)
+        for number, source, first in each_fragment(w, [accumulator]):
+            w.call("store_partials", cell(number, own_slice), source.ptr_to([first]))
+        w.call(f"grid_barrier<{slices}>", arrivals.ptr_to([tile, w.warp, 0]))
+        first = w.let("first_owned", (own_slice + w.warp * (-fragments % slices)) % slices)
+        # All the loads come before the first store, so that L2's latency is not paid on every turn.
+        turns = -(-fragments // slices)
+        w.clear(totals := w.registers("totals", terms * turns * FRAGMENT_ENTRIES, dtype))
+        with (
+            w.unrolled("turn", turns) as turn,
+            w.when((fragment := first + turn * slices) < fragments),
+            w.unrolled("peer", slices) as peer,
+            w.unrolled("term", terms) as term,
+        ):
+            total = totals.ptr_to([(term * turns + turn) * FRAGMENT_ENTRIES])
+            w.call("add_partials", total, cell(term * fragments + fragment, peer))
+        with w.unrolled("turn", turns) as turn, w.when((fragment := first + turn * slices) < fragments):
+            self._store.direct.store(w, work, totals, turn * FRAGMENT_ENTRIES, w.warp, fragment)
 
-    def _send_squares(self, w: ClusterWriter, norm: FoldedNorm) -> None:
-        """The warps take the peers in turn. A table goes as if it were a few fragments."""
-        split, multicast_blocks = w.at[self._grid.split], w.at[self._grid.multicast_blocks]
-        warps = w.at[self._consumers.storing_warps]
-        with w.unrolled("part", w.at[norm.table_bytes] // FRAGMENT_BYTES) as part:
-            offset = part * FRAGMENT_BYTES + w.lane * LANE_BYTES
-            w.clear(held := w.registers("table_part", FRAGMENT_ENTRIES, "float32"))
-            w.call("add_partials", held.ptr_to([0]), norm.table(w, offset))
-            target = self._received_table(w, self._grid.coordinate(w, K), offset)
-            with (
-                w.unrolled("turn", -(-split // warps)) as turn,
-                w.when((peer := turn * warps + w.warp) < split),
-            ):
-                rank = peer * multicast_blocks + w.rank % multicast_blocks
-                w.call("st_async_partials", target, held.ptr_to([0]), self._mbarrier(w), rank)
-
-    def _received_table(self, w: ClusterWriter, k_slice: Index, offset: IRExpr) -> IRExpr:
-        return w.shared(self._inbox, w.at[self._cells_bytes], k_slice * w.at[self._table_bytes], offset)
-
-    def _reduce_in_workspace(
+    def _reduce_streamed(
         self, w: ClusterWriter, work: WorkTile, store_tile: FinishTile, accumulator: Buffer
     ) -> None:
         """Stream-K: a tile belongs to the block with its first step. Later blocks send it their partials.
@@ -199,6 +173,3 @@ class ReducingEpilogue:
             if norm:
                 norm.scale_all(w, *sums)
             store_tile(accumulator)
-
-    def _mbarrier(self, w: ClusterWriter) -> IRExpr:
-        return w.shared(self._inbox, w.at[self._inbox_bytes])

@@ -59,7 +59,7 @@ class _Input:
 class Preload:
     """Vectors such as a bias are preloaded first, and whole tiles if there are still registers for them."""
 
-    def __init__(self, stage: Stage, product: Contraction, consumers: Consumers, split: Term) -> None:
+    def __init__(self, stage: Stage, product: Contraction, consumers: Consumers, is_sliced: Term) -> None:
         self._product, self._consumers = product, consumers
         self._inputs: list[tuple[_Input, Term]] = []  # and whether each is preloaded
         limit = where(
@@ -72,7 +72,7 @@ class Preload:
             rows, columns = x.counts(consumers)
             used = used + rows * columns * x.words(consumers.swap)
             # With split-K, a block does not store the fragments that it has summed.
-            fits = stage.derive(f"preloads_{x.access.name}", where(split == 1, used <= limit, 0))
+            fits = stage.derive(f"preloads_{x.access.name}", where(is_sliced, 0, used <= limit))
             self._inputs.append((x, fits))
 
     def emit(

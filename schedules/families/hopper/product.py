@@ -21,6 +21,7 @@ from ...space import Binding, Term, where
 from ...task import Task
 from .consumers import Consumers
 from .epilogue import StoreEpilogue
+from .inbox import Inbox
 from .kernel import WarpSpecializedKernel, dependent_launch
 from .layouts import readable_by_tma
 from .loads import MatrixDescriptors, TmaLoad, multicast
@@ -64,7 +65,7 @@ def plan_product(task: Task, family: str) -> Plan:
 
     # The parts
     scheduler = StaticScheduler(
-        output, grid, k_partition.steps, k_partition.streamed_tiles, k_partition.stream_k
+        output, grid, k_partition.steps, k_partition.slices, k_partition.streamed_tiles, k_partition.stream_k
     )
     pipeline = Pipeline(accumulator, consumers, grid, k_partition.steps)
     a = TmaLoad(shared[product.a], product.a, consumers, grid, pipeline)
@@ -80,9 +81,10 @@ def plan_product(task: Task, family: str) -> Plan:
         update = InPlaceUpdate(consumers) if instruction.full_precision else PromotedUpdate(consumers, scales)
     reader = SquaringReader(norm, a, grid.persistent) if norm else None
     operands = [*map(MatrixDescriptors, in_place)]
-    mainloop = Mainloop(accumulator, consumers, pipeline, operands, update, reader)
-    store = StoreEpilogue(staging, product, consumers, grid, scheduler)
-    epilogue = ReducingEpilogue(partial, k_partition, consumers, grid, scheduler, store, norm)
+    mainloop = Mainloop(accumulator, consumers, pipeline, operands, update, k_partition.is_whole, reader)
+    store = StoreEpilogue(staging, product, consumers, grid, scheduler, k_partition.is_sliced)
+    inbox = Inbox(partial, consumers, grid, store.direct, norm, sum(x.buffer.bytes for x in in_place))
+    epilogue = ReducingEpilogue(k_partition, consumers, grid, scheduler, store, inbox, norm)
     shared_memory, shared_bytes = builder.plan_shared_memory(output)
 
     # B is mostly weights, which wait for no kernel. If it is not, L2 still sees the later writes.
@@ -120,11 +122,13 @@ def plan_product(task: Task, family: str) -> Plan:
         stages=pipeline.stages,
         loads=(a.geometry, weights[0].geometry),
         store=store.geometry,
-        split=split,
+        split=split * k_partition.slices,
         cluster=grid.cluster_size,
         raster=grid.raster,
         ping_pong=consumers.ping_pong,
         stream_k=k_partition.stream_k,
+        grid_split=k_partition.grid_split,
+        reuses_slots=inbox.in_slots,
         packs=packing.geometry,
         dependent_launch=dependent,
         squared_chunks=norm.chunks if norm else 0,

@@ -53,8 +53,10 @@ class Grid:
 
         self.persistent = stage.knob("persistent", (0, 1), "one block for each SM, looping over tiles")
         # SMs come in pairs, but larger clusters may leave some of a GPC's idle, and queue behind others.
-        all_resident = (self.cluster_size <= 2) & (split == 1)
-        stage.require(self.persistent.implies(all_resident), "persistent blocks are all resident at once")
+        self.all_resident = (self.cluster_size <= 2) & (split == 1)
+        stage.require(
+            self.persistent.implies(self.all_resident), "persistent blocks are all resident at once"
+        )
         stage.require(consumers.ping_pong.implies(self.persistent), "ping-pong needs a loop over tiles")
         pairs = max(stage.task.hardware.sms // 2, 1)
         self.resident = stage.derive("resident", where(self.cluster_size == 1, 2, 1) * pairs)  # clusters
@@ -72,15 +74,18 @@ class StaticScheduler:
     share for each cluster. The other tiles make whole waves, and are dealt out in turn.
     """
 
-    def __init__(self, stage: Stage, grid: Grid, k_steps: Expr, streamed: Expr, stream_k: Expr) -> None:
-        self._grid, self._k_steps, self._streamed = grid, k_steps, streamed
+    def __init__(
+        self, stage: Stage, grid: Grid, k_steps: Expr, slices: Expr, streamed: Expr, stream_k: Expr
+    ) -> None:
+        """So many neighbouring clusters each take one of a tile's `slices` of `k_steps`."""
+        self._grid, self._k_steps, self._slices, self._streamed = grid, k_steps, slices, streamed
         has_several = (grid.tiles > grid.resident) | stream_k
         stage.require(grid.persistent.implies(has_several), "a persistent block has more than one tile")
         # The fewest clusters that take no more waves: the other SMs would only contend for L2 and power.
         enough = ceil_div(grid.tiles, ceil_div(grid.tiles, grid.resident))
         if grid.rows.vary:
             enough = where(grid.rows.is_steady, enough, grid.resident)
-        self._clusters = where(stream_k, grid.resident, where(grid.persistent, enough, grid.tiles))
+        self._clusters = where(stream_k, grid.resident, where(grid.persistent, enough, grid.tiles * slices))
         self.blocks: Expr = stage.derive("blocks", self._clusters * grid.cluster_size)
 
     @contextlib.contextmanager
@@ -102,6 +107,8 @@ class StaticScheduler:
                 begin = w.let("first_step", tirx.max(start - base, 0))
                 steps = tirx.Select(is_streamed, tirx.min(stop - base, k_steps) - begin, k_steps)
                 before = tirx.Select(is_streamed, tirx.max(base - start, 0), before)
+            if (slices := at[self._slices]) > 1:
+                tile, begin = w.cluster // slices, w.cluster % slices * k_steps
             tile = w.let("tile", tile)
             batch, top, column, row_end = grid.rows.locate(
                 w, tile, w.row_tiles, at[grid.counts[J]], at[grid.raster]
@@ -147,7 +154,8 @@ class StaticScheduler:
 
     def _whole_tiles(self, w: ClusterWriter) -> Index:
         grid, clusters = self._grid, w.at[self._clusters]
-        tiles = w.row_tiles * (w.at[grid.counts[J]] * grid.product.batches) - w.at[self._streamed]
+        in_a_row = w.at[grid.counts[J] * self._slices] * grid.product.batches
+        tiles = w.row_tiles * in_a_row - w.at[self._streamed]
         is_even = isinstance(tiles, int) and tiles % clusters == 0
         return tiles // clusters if is_even else (tiles + clusters - 1 - w.cluster) // clusters
 

@@ -101,7 +101,11 @@ def test_one_wrong_output_is_found_in_a_task_whose_data_repeats(runner):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("pins", [{"split": 1}, {"split": 4}, {"stream_k": 1}, {"multicast": 2}], ids=str)
+@pytest.mark.parametrize(
+    "pins",
+    [{"split": 1}, {"split": 4}, {"stream_k": 1}, {"grid_split": 1}, {"reuse_slots": 1}, {"multicast": 2}],
+    ids=str,
+)
 @pytest.mark.parametrize("way", [1, 2])
 def test_dependent_launches_are_correct_back_to_back(runner, pins, way):
     plan = hopper_plan(runner, 1000, 2048, 1000, dependent_launch=True)
@@ -110,7 +114,7 @@ def test_dependent_launches_are_correct_back_to_back(runner, pins, way):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("pins", [{"split": 8}, {"stream_k": 1}], ids=str)
+@pytest.mark.parametrize("pins", [{"split": 8}, {"stream_k": 1}, {"grid_split": 1}], ids=str)
 def test_split_sums_repeat_bit_for_bit(runner, pins):
     plan = hopper_plan(runner, 200, 8192, 1000, out="fp32")
     open_device(0)
