@@ -6,7 +6,7 @@ import dataclasses
 import json
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -15,10 +15,13 @@ import torch
 from heron_tune import JobError, Result
 from heron_tune.config import Case, Settings, Workload
 from heron_tune.measure.build.compiler import build_kernel
+from heron_tune.measure.gpu.bench import LAUNCH_SECONDS
 from heron_tune.measure.gpu.probe import find_gpu
+from heron_tune.schedules.analytic import roofline_seconds
+from heron_tune.schedules.kernel import Kernel
 from heron_tune.schedules.ops.problem import Problem
 from heron_tune.schedules.task import Task
-from heron_tune.schedules.testdata import make_test_data
+from heron_tune.schedules.testdata import make_test_data, one_period
 from heron_tune.support.files import replace_files
 from heron_tune.trial import Candidate
 from heron_tune.tuning.progress import Observer
@@ -30,40 +33,43 @@ from .plot import plot_ratios, speedup, table
 from .race import race
 from .suites import SUITES
 
-Winners: TypeAlias = dict[tuple[str, Problem, str], Result]  # by suite, problem and cache mode
+Winners: TypeAlias = dict[tuple[str, Problem, str], tuple[Result, Kernel]]  # by suite, problem and cache mode
+
+
+def jobs_for(cache: str, arguments: argparse.Namespace) -> Iterator[tuple[list[tuple[str, Problem]], float]]:
+    """The shapes that are tuned together, each with its suite's name, and their seconds."""
+    shapes = [(x, y) for x in arguments.suite if cache in SUITES[x].tuned for y in SUITES[x].problems]
+    if together := [x for x in shapes if SUITES[x[0]].network]:
+        yield together, arguments.network_seconds
+    yield from (([x], arguments.seconds) for x in shapes if x not in together)
+
+
+def evenly_weighted(tasks: Sequence[Task], cold: bool) -> list[Case]:
+    """A network's time goes where count times latency is greatest, and a geometric mean weighs all alike."""
+    floors = [LAUNCH_SECONDS + roofline_seconds(x, cold) for x in tasks]
+    counts = [round(max(floors) / x) if len(tasks) > 1 else None for x in floors]
+    return [Case(str(x.problem), x.problem, count) for x, count in zip(tasks, counts, strict=True)]
 
 
 def tune_all(cache: str, arguments: argparse.Namespace) -> Winners:
-    jobs = [
-        (name, x) for name in arguments.suite if cache in SUITES[name].tuned for x in SUITES[name].problems
-    ]
     winners: Winners = {}
-    if not jobs:
+    if not (jobs := list(jobs_for(cache, arguments))):
         return winners
-    with empty_cache():
-        settings = Settings(
-            runner="gpu",
-            cache=cache,
-            max_trials=10**6,
-            time_budget=arguments.seconds,
-            seed=arguments.seed,
-            warm_start=arguments.warm_start,
-            vendor=False,  # every peer is raced afterwards
-        )
-        with contextlib.closing(open_runner(settings)) as runner:
-            for name, problem in jobs:
-                out = tempfile.mkdtemp(prefix=f"{name}-{cache}-", dir=arguments.out / "logs")
-                workload = Workload(
-                    dataclasses.replace(settings, out_name=out, family=SUITES[name].family),
-                    [Case(str(problem), problem)],
-                )
-                (result,) = tune_workload(workload, runner, Observer(), time.monotonic())
-                winners[name, problem, cache] = result
-                print(
-                    f"tuned {problem}, {cache}: {result.latency_ms:.5f} ms, {result.trials} trials, "
-                    f"warm start {result.warm_start}",
-                    flush=True,
-                )
+    options = {"seed": arguments.seed, "warm_start": arguments.warm_start}
+    # Every peer is raced afterwards.
+    settings = Settings(runner="gpu", cache=cache, max_trials=10**6, vendor=False, **options)
+    with empty_cache(), contextlib.closing(open_runner(settings)) as runner:
+        for shapes, seconds in jobs:
+            suite, tasks = shapes[0][0], [Task(problem, runner.hardware) for _, problem in shapes]
+            out = tempfile.mkdtemp(prefix=f"{suite}-{cache}-", dir=arguments.out / "logs")
+            own = dataclasses.replace(
+                settings, out_name=out, family=SUITES[suite].family, time_budget=seconds
+            )
+            workload = Workload(own, evenly_weighted(tasks, settings.cold))
+            results = tune_workload(workload, runner, Observer(), time.monotonic())
+            for (name, problem), task, x in zip(shapes, tasks, results, strict=True):
+                winners[name, problem, cache] = x, build_kernel(Candidate(task, x.family, x.knobs))
+                print(f"tuned {problem}, {cache}: {x.latency_ms:.5f} ms, {x.trials} trials", flush=True)
     return winners
 
 
@@ -71,10 +77,9 @@ def race_all(winners: Winners, arguments: argparse.Namespace) -> Iterator[dict[s
     hardware = find_gpu(0).hardware
     for name, problem in ((key, x) for key in arguments.suite for x in SUITES[key].problems):
         suite, task = SUITES[name], Task(problem, hardware)
-        data = make_test_data(task)
-        for cache in suite.tuned if arguments.quick else ("warm", "cold"):
-            result = winners.get((name, problem, cache)) or winners[name, problem, suite.tuned[0]]
-            kernel = build_kernel(Candidate(task, result.family, result.knobs))
+        data = make_test_data(one_period(task))
+        for cache in suite.tuned if arguments.quick or suite.network else ("warm", "cold"):
+            result, kernel = winners.get((name, problem, cache)) or winners[name, problem, suite.tuned[0]]
             try:
                 times = race(task, kernel, data, cache == "cold", suite.triton and not arguments.quick)
             except (
@@ -93,7 +98,7 @@ def race_all(winners: Winners, arguments: argparse.Namespace) -> Iterator[dict[s
                 "warm_start": result.warm_start,
                 "trials": result.trials,
                 "failed": result.failed,
-                "tuning_seconds": result.seconds["total"],
+                "tuning_seconds": result.seconds.get("total"),
                 "family": result.family,
                 "knobs": result.knobs,
             }
@@ -103,6 +108,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--seconds", type=float, default=60, help="time to tune each shape")
+    parser.add_argument("--network-seconds", type=float, default=240, help="for all the drawn shapes")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--quick", action="store_true", help="skip Triton and the untuned cache modes")
     parser.add_argument("--warm-start", action="store_true", help="its model was trained on some shapes")

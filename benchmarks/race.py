@@ -15,7 +15,7 @@ from heron_tune.schedules.ops.problem import Problem
 from heron_tune.schedules.task import Task
 from heron_tune.schedules.testdata import TestData
 
-SECONDS_EACH = 0.25  # of timed replays, for each contender
+SECONDS_EACH = 0.15  # of timed replays, for each contender
 
 
 @functools.lru_cache(maxsize=1)
@@ -27,7 +27,7 @@ def _triton(problem: Problem) -> pytorch.Peer:
     return lambda t: compiled({name: tensor for name, tensor in t.items() if name != "dense"})
 
 
-def fastest_of_cublaslt(task: Task, bench: Bench, seconds_each: float = 0.03) -> Callable[[], None]:
+def fastest_of_cublaslt(task: Task, bench: Bench, seconds_each: float = 0.02) -> Callable[[], None]:
     listed = cublaslt.replays(task, bench)
     trials = [timing.seconds for timing in bench.race(listed, seconds_each * len(listed))]
     return listed[trials.index(min(trials))]
@@ -55,5 +55,6 @@ def race(
         replays["triton"] = pytorch.Replay(task, bench, _triton(task.problem))
     timings = bench.race(list(replays.values()), SECONDS_EACH * len(replays))
     return {
-        name: {"us": x.seconds * 1e6, "spread": x.spread} for name, x in zip(replays, timings, strict=True)
+        name: {"us": x.seconds * 1e6, "spread": x.spread, "clock_mhz": x.clock_mhz or 0}
+        for name, x in zip(replays, timings, strict=True)
     }

@@ -4,7 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from heron_tune.schedules.errors import JobError
 from heron_tune.schedules.hardware import Hardware
@@ -17,10 +17,11 @@ from .driver import DeviceMemory, checked, cu, open_device
 from .launch import LoadedKernel
 from .references import StoredData
 from .tensors import TensorSets, reference_bytes, set_bytes, shorter_calls, tool
-from .timing import Graph, Stopwatch, Timing
+from .timing import Graph, Stopwatch, Timing, mean_of
 
 TRIAL_REPLAY, RACE_REPLAY = 300e-6, 1.5e-3  # seconds that one replay of a fast kernel should take
 RACE_SECONDS = 0.8  # long enough for the clock to settle under load
+SETTLING_SHARE = 0.5  # of a turn under sustained load: it is not timed, as the clock is still on its way
 WARM_UP_SECONDS, IDLE_SECONDS = 0.1, 0.5  # a GPU that has idled this long is warmed up
 PAUSE_CLOCKS = 400_000
 LAUNCH_SECONDS = 2e-6
@@ -88,6 +89,8 @@ class _Device:
             functools.partial(sweep, self.stream),
             tool(hardware, "pause", PAUSE_CLOCKS),
         )
+        self._reading = DeviceMemory(16, fill=0)
+        self._read_clocks = tool(hardware, "read_clocks", self._reading.address)
         self._last_used = -math.inf
 
     def warm_up(self) -> None:
@@ -105,6 +108,11 @@ class _Device:
         timings = self._stopwatch.time(replays, calls, rounds, self._sweep if cold else None)
         self._last_used = time.perf_counter()
         return timings
+
+    def clocks_and_nanoseconds(self) -> list[int]:
+        self._read_clocks(self.stream)
+        checked(cu.cuStreamSynchronize(self.stream))
+        return [int(x) for x in self._reading.read("uint64")]
 
 
 _device = functools.cache(_Device)
@@ -172,7 +180,27 @@ class Bench:
         """Time replays of `race_calls` calls each against one another."""
         calls = self.race_calls
         turn = calls * sum(timing.seconds for timing in self.time(replays, calls, 2))
-        return self.time(replays, calls, min(max(round(seconds / turn), self._options.rounds), 200))
+        return self._clocked(replays, min(max(round(seconds / turn), self._options.rounds), 200))
+
+    def sustain(self, replays: Sequence[Callable[[], None]], seconds: float) -> list[Timing]:
+        """Time each replay under its own load, in two turns of so many `seconds`.
+
+        In a race all run at one clock. Here, at the power limit, one that needs less energy gets a higher.
+        The second round of turns goes in reverse, which cancels the drift as the card warms up.
+        """
+        calls, turns = self.race_calls, []
+        for replay in [*replays, *reversed(replays)]:
+            rounds = seconds / (calls * self.time([replay], calls, 1)[0].seconds)
+            self.time([replay], calls, math.ceil(SETTLING_SHARE * rounds))
+            turns += self._clocked([replay], math.ceil((1 - SETTLING_SHARE) * rounds))
+        return [mean_of(pair) for pair in zip(turns[: len(replays)], reversed(turns), strict=False)]
+
+    def _clocked(self, replays: Sequence[Callable[[], None]], rounds: int) -> list[Timing]:
+        before = self._device.clocks_and_nanoseconds()
+        timings = self.time(replays, self.race_calls, rounds)
+        after = self._device.clocks_and_nanoseconds()
+        clocks, nanoseconds = after[0] - before[0], after[1] - before[1]
+        return [replace(x, clock_mhz=1e3 * clocks / nanoseconds if nanoseconds else None) for x in timings]
 
     def measure(self, kernel: Kernel) -> Outcome:
         loaded = LoadedKernel(kernel)

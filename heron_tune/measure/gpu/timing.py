@@ -4,6 +4,7 @@ import random
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,13 @@ from .driver import checked, cu
 class Timing:
     seconds: float  # the median, for one call
     spread: float  # the interquartile range, over the median
+    clock_mhz: float | None = None  # the SMs' mean clock meanwhile, in a race
+
+
+def mean_of(timings: Sequence[Timing]) -> Timing:
+    clocks = [x.clock_mhz for x in timings if x.clock_mhz]
+    seconds, spread = fmean(x.seconds for x in timings), fmean(x.spread for x in timings)
+    return Timing(seconds, spread, fmean(clocks) if clocks else None)
 
 
 class Graph:

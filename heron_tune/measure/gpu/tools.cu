@@ -82,3 +82,11 @@ extern "C" __global__ void pause(u64 clocks) {
   if (blockIdx.x == 0 && threadIdx.x == 0)
     for (u64 start = clock64(); clock64() - start < clocks;) {}
 }
+
+// One SM's count of its clocks, and the time in nanoseconds
+extern "C" __global__ void read_clocks(ulonglong2* reading) {
+  unsigned sm;
+  u64 now;
+  asm volatile("mov.u32 %0, %%smid; mov.u64 %1, %%globaltimer;" : "=r"(sm), "=l"(now));
+  if (sm == 0 && threadIdx.x == 0) *reading = make_ulonglong2(clock64(), now);
+}
