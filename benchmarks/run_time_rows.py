@@ -26,6 +26,7 @@ from heron_tune.measure.gpu.runner import GpuRunner
 from heron_tune.measure.runner import Runner, mixing
 from heron_tune.result import Result
 from heron_tune.schedules.kernel import Kernel
+from heron_tune.schedules.ops.problem import Problem
 from heron_tune.schedules.task import Task
 from heron_tune.store.ranges import bounds
 from heron_tune.support.files import replace_files
@@ -39,6 +40,7 @@ from heron_tune.tuning.workload import tune_workload
 
 from .cache import empty_cache
 
+RANGE = Problem("gemm", (512, 4096, 4096), least_rows=1)  # by default
 RACE_EFFORT = 0.4  # of the time that a case's finals take
 
 
@@ -134,9 +136,9 @@ def measure(arguments: argparse.Namespace, out: str, report: dict[str, Any]) -> 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs=2, default=[1, 512], metavar=("LEAST", "MOST"))
-    parser.add_argument("--k", type=int, default=4096)
-    parser.add_argument("--n", type=int, default=4096)
+    parser.add_argument("--rows", type=int, nargs=2, default=list(bounds(RANGE)), metavar=("LEAST", "MOST"))
+    parser.add_argument("--k", type=int, default=RANGE.args[1])
+    parser.add_argument("--n", type=int, default=RANGE.args[2])
     parser.add_argument("--weight-dtype", choices=("int4", "int8", "fp8"))
     parser.add_argument("--group-size", type=int, default=128)
     parser.add_argument("--values", type=int, default=20, help="how many values of M to race")

@@ -29,7 +29,7 @@ from heron_tune.store.logs.paths import LOG_NAME
 from heron_tune.store.lookup import cases_in
 from heron_tune.store.ranges import LoggedRange
 from heron_tune.store.warm_start.model import WarmModel, load_model, shipped_model
-from heron_tune.trial import Candidate
+from heron_tune.trial import Candidate, Source
 
 logger = logging.getLogger("heron_tune")
 
@@ -51,22 +51,26 @@ class WarmStart:
     @classmethod
     def open(cls, settings: Settings, runner: Runner) -> Self:
         """If `runner` estimates, it does so with the model from now on."""
+        start = cls.on(runner.hardware, runner.source, settings)
+        if isinstance(runner, EstimateRunner) and settings.warm_start:
+            runner.features = start.features
+        return start
+
+    @classmethod
+    def on(cls, hardware: Hardware, source: Source, settings: Settings) -> Self:
         if not settings.warm_start:
             return cls()
         chosen = settings.warm_start_model
         model = load_model(Path(chosen).expanduser()) if chosen else shipped_model()
-        fits = model.cache == settings.cache and _serves(model.hardware, runner)
+        fits = model.cache == settings.cache and _serves(model.hardware, hardware, source)
         if chosen and not fits:
             logger.warning(
                 "The model in %s is for the %s with a %s cache, so its trees are not used.",
                 *(chosen, model.hardware.name, model.cache),
             )
         known = [*Library().records(), *model.winners]
-        same_arch = [x for x in known if x.candidate.task.hardware.arch == runner.hardware.arch]
-        start = cls(model if fits else None, same_arch, cache=settings.cache)
-        if isinstance(runner, EstimateRunner):
-            runner.features = start.features
-        return start
+        same_arch = [x for x in known if x.candidate.task.hardware.arch == hardware.arch]
+        return cls(model if fits else None, same_arch, cache=settings.cache)
 
     @property
     def features(self) -> Featurizer:
@@ -107,11 +111,9 @@ def _kind(task: Task) -> tuple[str, str]:
     return task.problem.platform, task.operator.kernel_kind
 
 
-def _serves(trained_on: Hardware, runner: Runner) -> bool:
+def _serves(trained_on: Hardware, hardware: Hardware, source: Source) -> bool:
     """Measurements can correct a model from another card of the architecture, and estimates cannot."""
-    if runner.source == "measured":
-        return trained_on.arch == runner.hardware.arch
-    return trained_on.model == runner.hardware.model
+    return trained_on.arch == hardware.arch if source == "measured" else trained_on.model == hardware.model
 
 
 def given_seeds(workload: Workload, hardware: Hardware) -> dict[Problem, list[Candidate]]:
