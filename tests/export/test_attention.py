@@ -10,7 +10,6 @@ import pytest
 
 from heron_tune.export.manifest import Export, read_exports
 from heron_tune.export.writer import built, write_exports
-from heron_tune.measure.build.nvrtc import include_folder
 from heron_tune.measure.gpu.probe import find_gpu
 from heron_tune.schedules.dtypes import FLOAT16
 from heron_tune.schedules.families import plans_for
@@ -18,8 +17,13 @@ from heron_tune.schedules.kernel import KEYS, ROWS, Kernel, Launch, Size, Tensor
 from heron_tune.schedules.task import Task
 from heron_tune.schedules.testdata import make_test_data
 from heron_tune.trial import Candidate
-from tests.export.test_export import HERE, needs_gcc, on_a_fake_driver  # noqa: F401
-from tests.export.test_tables import FLAGS
+from tests.export.programs import (
+    HERE,
+    assert_example_is_valid_cpp,
+    assert_prints,
+    needs_gcc,
+    output_of_c,
+)
 from tests.helpers import random_candidates, run, task_of, with_pytorch
 
 
@@ -51,14 +55,13 @@ def test_it_is_read_back_and_its_example_is_valid(tmp_path, exports):
     assert read_exports(tmp_path) == [dataclasses.replace(x, problem=exports[-1].problem) for x in exports]
     assert json.loads((tmp_path / "manifest.json").read_text())["format"] == 3
     if shutil.which("g++"):
-        flags = ["-x", "c++", "-Wall", "-Werror", "-fsyntax-only", "-isystem", include_folder()]
-        assert run(["g++", *flags, "example.cu"], tmp_path).stderr == ""
+        assert_example_is_valid_cpp(tmp_path)
 
 
 @needs_gcc
-def test_a_call_takes_its_lengths_from_q_and_k(folder, on_a_fake_driver):  # noqa: F811
+def test_a_call_takes_its_lengths_from_q_and_k(folder, on_a_fake_driver):
     write_exports(folder / "decode", "heron_case", [made_up(0, 1)], {})
-    done = on_a_fake_driver(9, "fake_attention.py", (folder, folder / "decode"))
+    done = on_a_fake_driver("fake_attention.py", folder, folder / "decode")
     expected = [
         "(range(1, 10), range(2, 41), range(0, 0), range(2, 41))",
         "K: float16[2, 2, keys, 8] with strides [16 * keys, 8, 16, 1]",
@@ -70,18 +73,14 @@ def test_a_call_takes_its_lengths_from_q_and_k(folder, on_a_fake_driver):  # noq
         "mask must be bool, not uint8",
         *("keys_1: 33 keys", "True"),
     ]
-    assert done.returncode == 0, done.stderr
-    for wanted, line in zip(expected, done.stdout.splitlines(), strict=True):
-        assert wanted in line.replace(" on stream 0", "")
+    assert_prints(done, expected)
 
 
 @needs_gcc
 def test_the_header_encodes_its_maps_for_the_keys_of_each_call(folder):
-    assert run(["gcc", *FLAGS, HERE / "fake_attention.c"], folder).stderr == ""
-    done = run(["./a.out"], folder)
-    assert done.returncode == 0
+    printed = output_of_c("fake_attention.c", folder)
     spans = " ".join(str(x.bytes) for x in TABLE[-1].tensors_at(5, 7))
-    assert done.stdout.splitlines() == ["map of 7 keys, 224 bytes a batch", "keys_9: 7 keys, 5 rows", spans]
+    assert printed.splitlines() == ["map of 7 keys, 224 bytes a batch", "keys_9: 7 keys, 5 rows", spans]
 
 
 @pytest.mark.gpu

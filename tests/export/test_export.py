@@ -1,8 +1,6 @@
 import json
 import shutil
 import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,11 +15,15 @@ from heron_tune.measure.gpu.probe import find_gpu
 from heron_tune.schedules.families import plan_for
 from heron_tune.schedules.testdata import make_test_data
 from heron_tune.trial import Candidate
-from tests.helpers import ROOT, config_with, gemm, random_candidates, record_of, run, task_of
+from tests.export.programs import (
+    KEPT,
+    STRICT,
+    assert_prints,
+    needs_gcc,
+)
+from tests.helpers import config_with, gemm, random_candidates, record_of, run, task_of
 
-HERE, KEPT = Path(__file__).parent, ROOT / "tests/data/export_1"
 CONVOLUTION = task_of("c2d", 2, 8, 8, 8, 8, 3, 3, 1, 1, 1)
-needs_gcc = pytest.mark.skipif(not shutil.which("gcc"), reason="there is no C compiler")
 
 
 def export(log, out, *flags):
@@ -59,15 +61,7 @@ def test_the_header_is_plain_c_under_a_name_made_from_the_cases(exported, tmp_pa
     (tmp_path / "user.c").write_text(
         '#include "kernel.h"\nint f(heron_a_b_1_t* k) { return heron_a_b_1_load(k); }'
     )
-    flags = [
-        "-std=c99",
-        "-Wall",
-        "-Werror",
-        "-fsyntax-only",
-        f"-I{exported[0]}",
-        "-isystem",
-        include_folder(),
-    ]
+    flags = ["-std=c99", *STRICT, "-fsyntax-only", f"-I{exported[0]}"]
     assert run(["gcc", *flags, "user.c"], tmp_path).stderr == ""
 
 
@@ -111,26 +105,12 @@ def test_a_damaged_export_is_refused(tmp_path, file, damage, message):
         heron_tune.load(path.parent)
 
 
-@pytest.fixture
-def on_a_fake_driver(tmp_path, monkeypatch):
-    flags = ["-shared", "-fPIC", f"-I{include_folder()}", "-Wl,-soname,libcuda.so.1"]
-    subprocess.run(["gcc", *flags, HERE / "fake_driver.c", "-o", tmp_path / "libcuda.so.1"], check=True)
-    monkeypatch.setenv("LD_PRELOAD", str(tmp_path / "libcuda.so.1"))
-
-    def calls(major, script="fake_calls.py", exports=(KEPT,)):
-        monkeypatch.setenv("FAKE_MAJOR", str(major))
-        return run([sys.executable, HERE / script, *exports], tmp_path)
-
-    return calls
-
-
 @needs_gcc
 def test_a_kept_export_launches_only_on_the_right_tensors(on_a_fake_driver):
-    done = on_a_fake_driver(major=9)
-    assert done.returncode == 0, done.stderr
+    done = on_a_fake_driver("fake_calls.py", KEPT)
     expected = [
-        "launched pack_kernel on stream 0",
-        "launched dense_kernel on stream 0",
+        "launched pack_kernel",
+        "launched dense_kernel",
         "right: True",
         "takes the inputs (A, B), and got 1",
         "give out=",
@@ -145,13 +125,14 @@ def test_a_kept_export_launches_only_on_the_right_tensors(on_a_fake_driver):
         "out must not overlap A",
         "loaded: []",
     ]
-    for wanted, line in zip(expected, done.stdout.splitlines(), strict=True):
-        assert wanted in line
+    assert_prints(done, expected)
+    assert done.stdout.count(" on stream 0") == 2
 
 
 @needs_gcc
 def test_an_export_for_another_architecture_is_refused(on_a_fake_driver):
-    assert "the kernel is for sm_90, and the Fake is sm_80" in on_a_fake_driver(major=8).stderr
+    done = on_a_fake_driver("fake_calls.py", KEPT, major=8)
+    assert "the kernel is for sm_90, and the Fake is sm_80" in done.stderr
 
 
 @pytest.mark.gpu

@@ -11,13 +11,17 @@ import heron_tune
 from heron_tune.export import phases
 from heron_tune.export.manifest import read_export
 from heron_tune.export.writer import built, write_export
-from heron_tune.measure.build.nvrtc import include_folder
 from heron_tune.measure.gpu.driver import DeviceMemory, open_device
 from heron_tune.measure.gpu.probe import find_gpu
 from heron_tune.schedules.testdata import make_test_data
 from heron_tune.store.logs import read_log
-from tests.export.test_export import HERE, KEPT, needs_gcc, on_a_fake_driver  # noqa: F401
-from tests.helpers import ROOT, gemm, random_candidates, record_of, run, task_of
+from tests.export.programs import (
+    KEPT,
+    assert_prints,
+    needs_gcc,
+    output_of_c,
+)
+from tests.helpers import ROOT, gemm, random_candidates, record_of, task_of
 
 FROZEN = ROOT / "tests/data/export_2"
 CONVOLUTION = "c2d", 4, 28, 28, 64, 96, 3, 3, 1, 1, 1
@@ -32,8 +36,8 @@ def test_a_frozen_record_is_of_another_problem_and_a_newer_format():
 
 
 @needs_gcc
-def test_a_kept_export_packs_its_weights_once(on_a_fake_driver):  # noqa: F811
-    done = on_a_fake_driver(9, "fake_prepare.py", (FROZEN, KEPT))
+def test_a_kept_export_packs_its_weights_once(on_a_fake_driver):
+    done = on_a_fake_driver("fake_prepare.py", FROZEN, KEPT)
     once, call = ["launched pack_weights_kernel"], ["launched pack_kernel", "launched dense_kernel"]
     expected = [
         *(*once, "freed: True"),
@@ -47,14 +51,12 @@ def test_a_kept_export_packs_its_weights_once(on_a_fake_driver):  # noqa: F811
         "B must be aligned to 16 bytes",
         "tune it with freeze",
     ]
-    assert done.returncode == 0, done.stderr
-    for wanted, line in zip(expected, done.stdout.splitlines(), strict=True):
-        assert wanted in line
+    assert_prints(done, expected)
 
 
 @needs_gcc
-def test_a_bench_makes_enough_copies_and_no_call_makes_one(on_a_fake_driver):  # noqa: F811
-    done = on_a_fake_driver(9, "fake_bench.py", (FROZEN,))
+def test_a_bench_makes_enough_copies_and_no_call_makes_one(on_a_fake_driver):
+    done = on_a_fake_driver("fake_bench.py", FROZEN)
     launches = [line.split()[1] for line in done.stdout.splitlines()]
     assert launches == ["pack_weights_kernel"] * 2 + ["pack_kernel", "dense_kernel"], done.stderr
 
@@ -63,11 +65,8 @@ def test_a_bench_makes_enough_copies_and_no_call_makes_one(on_a_fake_driver):  #
 def test_the_header_launches_only_once_it_is_prepared(tmp_path):
     write_export(tmp_path, "heron_case", export := read_export(FROZEN), {})
     assert read_export(tmp_path) == export
-    flags = ["-std=c99", "-Wall", "-Werror", "-I.", "-isystem", include_folder()]
-    assert run(["gcc", *flags, HERE / "fake_runtime.c"], tmp_path).stderr == ""
-    done = run(["./a.out"], tmp_path)
-    assert done.returncode == 0
-    once, weights, copy, first, data, workspace, second = done.stdout.split()
+    printed = output_of_c("fake_runtime.c", tmp_path)
+    once, weights, copy, first, data, workspace, second = printed.split()
     assert (once, first, second) == ("pack_weights_kernel", "pack_kernel", "dense_kernel")
     assert [int(x, 16) >> 24 for x in (weights, data, copy, workspace)] == [2, 1, 9, 9] and copy != workspace
 

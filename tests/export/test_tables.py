@@ -10,7 +10,6 @@ import pytest
 import heron_tune
 from heron_tune.export.manifest import Export, read_export, read_exports
 from heron_tune.export.writer import built, write_export, write_exports
-from heron_tune.measure.build.nvrtc import include_folder
 from heron_tune.measure.gpu.probe import find_gpu
 from heron_tune.schedules.dtypes import FLOAT16, INT32
 from heron_tune.schedules.families import plans_for
@@ -18,10 +17,15 @@ from heron_tune.schedules.kernel import ROWS, Kernel, Launch, Prepare, RowTiles,
 from heron_tune.schedules.ops.problem import Tensor
 from heron_tune.schedules.task import Task
 from heron_tune.schedules.testdata import make_test_data
-from tests.export.test_export import HERE, KEPT, needs_gcc, on_a_fake_driver  # noqa: F401
+from tests.export.programs import (
+    KEPT,
+    assert_example_is_valid_cpp,
+    assert_prints,
+    needs_gcc,
+    output_of_c,
+)
 from tests.helpers import ROOT, random_candidates, run, task_of
 
-FLAGS = ["-std=c99", "-Wall", "-Werror", "-I.", "-isystem", include_folder()]
 LAUNCHES = [
     "rows_16: 2 blocks, M = 1",
     "rows_16: 3 blocks, M = 16",
@@ -85,8 +89,8 @@ def test_an_unswizzled_tensor_map_needs_the_new_format(tmp_path):
 
 
 @needs_gcc
-def test_a_call_runs_the_kernel_of_its_m(folder, on_a_fake_driver):  # noqa: F811
-    done = on_a_fake_driver(9, "fake_rows.py", (folder,))
+def test_a_call_runs_the_kernel_of_its_m(folder, on_a_fake_driver):
+    done = on_a_fake_driver("fake_rows.py", folder)
     expected = [
         "launched pack_weights",  # once, for two kernels
         "(range(1, 101), <a range: (A: float16[M, 16]) -> float16[M, 8]>)",
@@ -100,24 +104,19 @@ def test_a_call_runs_the_kernel_of_its_m(folder, on_a_fake_driver):  # noqa: F81
         *("M = 2", "neighbours: True"),
         *("launched pack_weights", "M = 3", "unprepared: True"),
     ]
-    assert done.returncode == 0, done.stderr
-    for wanted, line in zip(expected, done.stdout.splitlines(), strict=True):
-        assert wanted in line.replace(" on stream 0", "")
+    assert_prints(done, expected)
 
 
 @needs_gcc
 def test_the_header_runs_the_kernel_of_its_m(folder):
-    assert run(["gcc", *FLAGS, HERE / "fake_table.c"], folder).stderr == ""
-    done = run(["./a.out"], folder)
-    assert done.returncode == 0
+    printed = output_of_c("fake_table.c", folder)
     mapped = ["map of 65 rows", LAUNCHES[4], "map of 100 rows", LAUNCHES[5]]
-    assert done.stdout.splitlines() == ["pack_weights", *LAUNCHES[:4], *mapped, "rows_16: 2 blocks, M = 2"]
+    assert printed.splitlines() == ["pack_weights", *LAUNCHES[:4], *mapped, "rows_16: 2 blocks, M = 2"]
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="there is no C++ compiler")
 def test_the_example_of_a_table_is_valid_cpp(folder):
-    flags = ["-x", "c++", "-Wall", "-Werror", "-fsyntax-only", "-isystem", include_folder()]
-    assert run(["g++", *flags, "example.cu"], folder).stderr == ""
+    assert_example_is_valid_cpp(folder)
 
 
 @pytest.mark.gpu
