@@ -20,6 +20,14 @@ def signature(function):
     return found
 
 
+def described(member):
+    """A function's signature; for a class, also those of the methods that it defines."""
+    if not inspect.isclass(member):
+        return signature(member)
+    own = [name for name in vars(member) if not name.startswith("_") and callable(getattr(member, name))]
+    return signature(member) | {"methods": {name: signature(getattr(member, name)) for name in own}}
+
+
 def python_api():
     found = {}
     for name in heron_tune.__all__:
@@ -27,14 +35,14 @@ def python_api():
         if inspect.isclass(member) and issubclass(member, Exception):
             found[name] = {"is a": [base.__name__ for base in member.__mro__[1:-2]]}
         else:
-            found[name] = signature(member) if callable(member) else type(member).__name__
+            found[name] = described(member) if callable(member) else type(member).__name__
     return found
 
 
 def torch_api():
     import torch
 
-    functions = {name: signature(getattr(heron_tune.torch, name)) for name in heron_tune.torch.__all__}
+    functions = {name: described(getattr(heron_tune.torch, name)) for name in heron_tune.torch.__all__}
     # torch.ops.heron_tune lists only the operators that were already looked up, so ask the dispatcher.
     registered = (x.partition("::") for x in torch._C._dispatch_get_all_op_names())
     names = [name for namespace, _, name in registered if namespace == "heron_tune"]

@@ -1,4 +1,4 @@
-"""The product's flags, JSON keys and search spaces, read through the command line alone.
+"""The product's flags, config keys, JSON keys and search spaces.
 
 To keep those of a new release, run `python -m tests.release.surface FOLDER` in its checkout.
 """
@@ -14,13 +14,17 @@ import sys
 import tempfile
 from pathlib import Path
 
+from heron_tune.config import cases, settings
+from heron_tune.schedules.dtypes import FLOAT16
+from heron_tune.schedules.families import plan_for
 from tests.forked import Command
-from tests.helpers import ROOT, with_pytorch
+from tests.helpers import ROOT, task_of, with_pytorch
 from tests.release.signatures import python_api
 from tests.release.snapshot import DATA, formatted
 
 COMMANDS = ["tune", "replay", "space", "explain", "ablate", "report", "export", "train", "doctor"]
-STUDIES = ["ablation_study", "cost_model_study", "ladder_study", "search_study"]
+COMMANDS += ["compare", "dataset", "library list", "library merge"]
+STUDIES = ["ablation_study", "cost_model_study", "ladder_study", "search_study", "tune_stored"]
 
 _CONVOLUTION = [16, 28, 28, 128, 128, 3, 3, 1, 1, 1]
 _PRODUCTS = {"gemm": [1024, 1024, 1024], "c2d": _CONVOLUTION}
@@ -37,7 +41,19 @@ _SMALLEST_TILES = {
     "mma": {"dense.tile_i": 16, "dense.tile_j": 16},
     "hopper": {"dense.tile_i": 48},
 }
-_KEYED_BY_KNOB = ("knobs", "derived", "param")
+_KEYED_BY_KNOB = ("knobs", "derived", "param", "differing_knobs")
+_BOTH = "mma", "hopper"
+# Problems that have kernels, or knobs, of their own: a task, and the families that take it
+FURTHER_KERNELS = {
+    "range": (task_of("gemm", 64, 1024, 1024, least_rows=1), _BOTH),
+    "int4": (task_of("gemm", 16, 1024, 1024, weight_dtype="int4", group_size=128), _BOTH),
+    "block scales": (task_of("gemm", 256, 1024, 1024, dtype="fp8", scales="block"), _BOTH),
+    "dual, with a norm": (task_of("dual_gemm", 256, 1024, 1024, norm="rms"), _BOTH),
+    "experts": (task_of("grouped_gemm", 8, 512, 1024, 1024), _BOTH),
+    "attention": (task_of("attention", 2, 8, 2, 512, 512, 64, causal=True), _BOTH),
+    "fp16 sums": (task_of("gemm", 1024, 1024, 1024, accumulate=FLOAT16), ("wmma", "mma")),
+    "layer_norm": (task_of("layer_norm", 64, 4096, dependent_launch=True), ("simt",)),
+}
 
 
 def study(folder, name, arguments):
@@ -60,9 +76,8 @@ def json_of(command):
 
 
 def flags(folder):
-    names = [*COMMANDS, "library list", "library merge"]
     helps = {"heron-tune": Command(folder, "--help")}
-    helps |= {name: Command(folder, f"{name} --help") for name in names}
+    helps |= {name: Command(folder, f"{name} --help") for name in COMMANDS}
     helps |= {f"ablation.{name}": study(folder, name, "--help") for name in STUDIES}
     return {name: _flags_in(stdout_of(command)) for name, command in helps.items()}
 
@@ -78,6 +93,10 @@ def _flags_in(text):
         spellings = [x.split() for x in option.split(", ")]
         found["with a value" if spellings[-1][1:] else "switches"] += [flag for flag, *_ in spellings]
     return found
+
+
+def config_keys():
+    return {"of the run": list(settings.KEYS), "of a problem": list(cases.KEYS)}
 
 
 def json_keys(folder):
@@ -103,6 +122,8 @@ def json_keys(folder):
         "export": ["export", "out", "--out", "kernel"],
         "library list": ["library", "list", "--library", "library"],
         "doctor": ["doctor"],
+        "compare": ["compare", DATA / "format_1_runs"],
+        "dataset": ["dataset", "out", "--out", "trials.csv"],
     })  # fmt: skip
     for name in ("best.json", "records.txt"):
         documents[name] = json.loads((folder / "out/small" / name).read_text())
@@ -157,6 +178,20 @@ def _stages(space, explanation):
     return stages
 
 
+def further_spaces():
+    """Read from the plans, as `space` would also take the time to count their points."""
+    found = {}
+    for name, (task, families) in FURTHER_KERNELS.items():
+        for family in families:
+            space = plan_for(task, family).space
+            found[f"{name} in {family}"] = {
+                "values": {knob.name: list(knob.values) for knob in space.knobs},
+                "defaults": {knob.name: knob.values[0] for knob in space.knobs},
+                "derived": [x.name for x in space.derived],
+            }
+    return found
+
+
 def torch_api():
     return json.loads(with_pytorch("-m", "tests.release.signatures"))
 
@@ -166,6 +201,7 @@ def keep(out):
         os.environ["HERON_TUNE_CACHE"] = str((folder := Path(temporary)) / "cache")
         parts = {"flags": flags(folder), "json_keys": json_keys(folder)}
         parts |= {f"space_{family}": spaces(folder, family) for family in OPERATORS}
+    parts |= {"config_keys": config_keys(), "further_spaces": further_spaces()}
     parts |= {"python_api": python_api(), "torch_api": torch_api()}
     out.mkdir(exist_ok=True)
     for name, part in parts.items():

@@ -13,6 +13,10 @@ def test_every_command_keeps_its_flags(tmp_path):
     assert losses(released("flags"), surface.flags(tmp_path)) == []
 
 
+def test_a_config_keeps_its_keys():
+    assert losses(released("config_keys"), surface.config_keys()) == []
+
+
 def test_every_json_output_and_file_keeps_its_keys(tmp_path):
     assert losses(released("json_keys"), surface.json_keys(tmp_path)) == []
 
@@ -22,6 +26,10 @@ def test_every_family_keeps_its_stages_knobs_defaults_and_derived_variables(tmp_
     if family == "vnni" and platform.machine() != "x86_64":
         pytest.skip("dlboost needs an x86 CPU")
     assert losses(released(f"space_{family}"), surface.spaces(tmp_path, family)) == []
+
+
+def test_the_further_kernels_keep_their_knobs_defaults_and_derived_variables():
+    assert losses(released("further_spaces"), surface.further_spaces()) == []
 
 
 def test_the_python_api_keeps_its_names_and_signatures():
