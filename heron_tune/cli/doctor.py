@@ -12,7 +12,10 @@ from dataclasses import dataclass
 
 INSTALL = "run `pip install .` in a checkout, or `make install`"
 PINNED = {"apache-tvm": "0.27.0.post1", "apache-tvm-ffi": "0.1.14.post1"}  # a newer ffi crashes TVM
-MODULES = ("numpy", "scipy", "ml_dtypes", "yaml", "msgspec", "rich", "ortools", "xgboost", "cuda.bindings")
+MODULES = (
+    "numpy", "scipy", "ml_dtypes", "yaml", "msgspec", "rich", "ortools", "xgboost", "cuda.bindings",
+    "llvmlite", "matplotlib", "pandas",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
