@@ -24,12 +24,6 @@ class Memory:
         self.needs_wgmma_fence = True
         self.needs_operand_fence = False
 
-    @classmethod
-    def holding(cls, name: str, values: Array) -> "Memory":
-        memory = cls(name, values.nbytes)
-        memory.bytes[: values.nbytes] = values.reshape(-1).view(np.uint8)
-        return memory
-
     def array(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
         return self.bytes[: self.size].view(dtype).reshape(shape)
 
