@@ -24,7 +24,7 @@ from tests.export.programs import (
     needs_gcc,
     output_of_c,
 )
-from tests.helpers import ROOT, random_candidates, run, task_of
+from tests.helpers import random_candidates, run, task_of
 
 LAUNCHES = [
     "rows_16: 2 blocks, M = 1",
@@ -71,7 +71,7 @@ def test_a_damaged_kernel_of_a_table_is_named(folder):
         heron_tune.load(folder)
 
 
-@pytest.mark.parametrize("kept", [KEPT, ROOT / "tests/data/export_2", ROOT / "tests/data/export_3"])
+@pytest.mark.parametrize("kept", sorted(KEPT.parent.glob("export_*")), ids=lambda x: x.name)
 def test_a_kept_export_is_written_as_it_was(kept, tmp_path):
     text = (kept / "manifest.json").read_text()
     write_export(tmp_path, "heron_case", read_export(kept), json.loads(text)["origin"])

@@ -10,7 +10,10 @@ import shutil
 
 import pytest
 
+from heron_tune.analysis.report.metrics import phase_seconds
 from heron_tune.schedules.families import plan_for
+from heron_tune.schedules.task import Task
+from heron_tune.store.library import Library
 from heron_tune.store.logs import read_log
 from heron_tune.store.logs.record import _SINCE_FORMAT_6
 from tests.forked import Command
@@ -49,6 +52,19 @@ def test_a_log_of_format_6_is_read_and_written_alike_and_gives_its_kernels():
         assert (
             plan_for(record.candidate.task, record.candidate.family).lower(record.candidate.config).launches
         )
+
+
+def test_a_library_entry_of_a_range_serves_its_rows():
+    library = Library(DATA / "library_1_range")
+    (record,) = library.records()
+    task = record.candidate.task
+    assert task.problem.rows == range(1, 9)
+    assert library.table(Task(task.problem.with_rows(2, 5), task.hardware)) == [record]
+
+
+def test_stat_txt_gives_the_seconds_of_each_phase():
+    expected = {"search": 9.795, "training": 0.579, "waiting for trials": 0}
+    assert phase_seconds(DATA / "stat_1.txt") == pytest.approx(expected)
 
 
 def test_ablation_1_is_shown_in_a_report(tmp_path):

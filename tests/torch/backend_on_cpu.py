@@ -183,6 +183,18 @@ def test_a_race_is_run_once_and_kept_in_the_library(ran, monkeypatch):
     assert len(ran) == 2
 
 
+def test_a_refusal_is_kept_in_the_library_and_no_later_graph_asks_again(ran, monkeypatch):
+    sample = json.loads((Path(__file__).parents[1] / "data/race-1-refusal.json").read_text())
+    answers = [sample["refusal"]]  # a second run would find none left
+    monkeypatch.setattr(kernels, "best_known", lambda *_: None)
+    monkeypatch.setattr(selection, "tune_in_a_worker", lambda x: {x.cases[0].problem: answers.pop()})
+    for product in (lambda a, b: a @ b, lambda a, b: a.mm(b)):
+        same_as_eager(product, half(4, 8), half(8, 8))
+    (path,) = (Library().folder / "races").iterdir()
+    assert json.loads(path.read_text()) == sample
+    assert reasons() == [sample["refusal"]]
+
+
 def test_frozen_weights_belong_to_one_model_and_must_not_change(ran):
     first, second = (nn.Sequential(nn.Linear(8, 8), nn.ReLU()).half() for _ in range(2))
     run, x = compiled(lambda model, x: model(x), freeze=True), half(2, 8)

@@ -19,7 +19,7 @@ from heron_tune.schedules.task import Task
 from heron_tune.store.library import Library
 from heron_tune.torch import QuantizedLinear, kernels, load_quantized, ops, quantize, quantized_workload
 from heron_tune.trial import Candidate
-from tests.helpers import record_of
+from tests.helpers import ROOT, record_of
 from tests.quantization import plain
 from tests.torch.stand_ins import close, fresh, half, ran  # noqa: F401 (fixtures)
 
@@ -165,6 +165,12 @@ def test_a_cast_converts_the_scales_or_leaves_the_layer_as_it_is():
         with pytest.raises((InputError, RuntimeError), match="out of float16's range"):
             narrow()
     assert tiny.scales.dtype == torch.bfloat16
+
+
+def test_a_state_dict_that_the_release_saved_gives_the_same_weight():
+    model = nn.Sequential(nn.Linear(96, 24)).half()
+    load_quantized(model, torch.load(ROOT / "tests/data/quantized_state_1.pt"))
+    torch.testing.assert_close(model[0].weight, layer_of().weight, atol=0, rtol=0)
 
 
 def test_a_saved_model_loads_into_a_plain_one_or_a_quantised_one():
