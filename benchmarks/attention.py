@@ -7,7 +7,8 @@ from heron_tune.schedules.dtypes import BFLOAT16
 from heron_tune.schedules.ops.problem import Problem
 from heron_tune.support.process import keep_torch_out
 
-from .language_kernels import figure, parser_for, run_jobs
+from .harness import figure
+from .jobs import parser_for, run_jobs
 
 SHAPES = {  # batch, heads, kv_heads, queries, keys, head
     "bert-128": (8, 12, 12, 128, 128, 64),

@@ -16,7 +16,7 @@ from heron_tune.schedules.task import Task
 from heron_tune.schedules.testdata import make_test_data, one_period
 from heron_tune.support.process import torch_allowed
 
-from .cold_race import OURS
+from .entrants import OURS, Absences, zeros
 
 EAGER, COMPILED = "torch eager", "torch.compile"
 
@@ -44,12 +44,9 @@ def prepare(tasks: Sequence[Task]) -> None:
     """Inductor compiles while the tasks are being tuned."""
     torch = _torch()
     for task in tasks:
-        zeros = {
-            x.name: torch.zeros(x.shape, dtype=getattr(torch, x.dtype.storage), device="cuda")
-            for x in task.tensors[:-1]
-        }
+        inputs = zeros(torch, task.tensors[:-1])
         with contextlib.suppress(Exception):  # the race tries again, and reports why it failed
-            peers(task.problem)[COMPILED](zeros)
+            peers(task.problem)[COMPILED](inputs)
     torch.cuda.synchronize()
 
 
@@ -63,16 +60,14 @@ def race(task: Task, kernel: Kernel, seconds: float, cold: bool) -> dict[str, An
         raise JobError(f"our kernel is wrong: {failure.message}")
     bench, loaded = Bench(task, options, lenient(data)), LoadedKernel(kernel)
     entered: dict[str, Callable[[], None]] = {OURS: bench.graph(loaded, bench.race_calls)}
-    absent = {}
+    absent = Absences()
     for name, peer in contenders.items():
-        try:
+        with absent.attempt(name):
             entered[name] = Replay(task, bench, peer)
-        except Exception as error:  # whatever a peer raises, the others still race
-            absent[name] = f"{type(error).__name__}: {error}"[:500]
     timings = zip(entered, bench.race(list(entered.values()), seconds), strict=True)
     return {
         "times": {name: {"us": x.seconds * 1e6, "spread": x.spread} for name, x in timings},
-        "absent": absent,
+        "absent": dict(absent),
     }
 
 

@@ -24,8 +24,8 @@ from heron_tune.tuning.target import open_runner
 
 from . import row_race
 from .cache import empty_cache
-from .cold_race import OURS
-from .language_kernels import (
+from .entrants import OURS
+from .harness import (
     FAILURES,
     PREPARE_TIMEOUT,
     RACE_TIMEOUT,

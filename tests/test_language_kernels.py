@@ -7,18 +7,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks import attention, cold_race, language_kernels
+from benchmarks import attention, harness, job_race, jobs, language_kernels
 from heron_tune import JobError
 from heron_tune.schedules.hardware import preset
 from heron_tune.schedules.task import check_problem
 
 
 def stand_in(monkeypatch, tune, racer):
-    monkeypatch.setattr(
-        language_kernels, "open_runner", lambda _: SimpleNamespace(hardware=preset("h100"), close=bool)
-    )
-    monkeypatch.setattr(language_kernels, "tune_workload", tune)
-    monkeypatch.setattr(language_kernels, "racing_process", lambda: contextlib.nullcontext(racer))
+    monkeypatch.setattr(jobs, "open_runner", lambda _: SimpleNamespace(hardware=preset("h100"), close=bool))
+    monkeypatch.setattr(harness, "tune_workload", tune)
+    monkeypatch.setattr(jobs, "racing_process", lambda: contextlib.nullcontext(racer))
     monkeypatch.setattr("heron_tune.measure.build.compiler.build_kernel", str)
 
 
@@ -26,7 +24,7 @@ def test_every_job_has_valid_problems_and_only_picks_jobs_by_their_starts():
     for problem in (x for problems in (language_kernels.JOBS | attention.JOBS).values() for x in problems):
         check_problem(problem)
     arguments = language_kernels.parse_arguments(["--only", "dual-16", "block"])
-    assert language_kernels.chosen_jobs(arguments) == ["dual-16", "block-16", "block-4096"]
+    assert jobs.chosen_jobs(arguments) == ["dual-16", "block-16", "block-4096"]
     for wrong in (["--only", "int3"], ["--seconds", "31"]):
         with pytest.raises(SystemExit):
             language_kernels.parse_arguments(wrong)
@@ -44,7 +42,7 @@ def test_a_failure_costs_only_its_own_row_and_the_figures_say_so(tmp_path, monke
             Future(),
             {"heron_tune": 10, "torch": 30, "gemlite GEMM": 20, "dense torch": 50, "dense cublaslt": 40},
         )
-        if function is cold_race.race and task.problem.args[0] == 8:
+        if function is job_race.race and task.problem.args[0] == 8:
             future.set_exception(JobError("our kernel is wrong"))
         else:
             future.set_result({"times": {name: {"us": x} for name, x in times.items()}, "absent": {}})
@@ -78,7 +76,7 @@ def test_attention_is_raced_warm_against_the_fastest_backend(tmp_path, monkeypat
 
     def racer(timeout, function, task, *rest):
         future, times = Future(), {"heron_tune": 10, "torch flash": 40}
-        if function is cold_race.race:
+        if function is job_race.race:
             assert rest[-1] is False
             times["torch cudnn"] = 90 if task.problem.args[0] == 1 else 10
         future.set_result({"times": {name: {"us": x} for name, x in times.items()}, "absent": {}})

@@ -5,7 +5,7 @@ import json
 from concurrent.futures import Future
 from types import SimpleNamespace
 
-from benchmarks import language_kernels, row_race, row_reductions
+from benchmarks import harness, row_race, row_reductions
 from heron_tune import JobError
 from heron_tune.schedules.hardware import preset
 from heron_tune.schedules.task import check_problem
@@ -29,7 +29,7 @@ def test_a_shape_counts_against_the_better_peer_and_only_if_all_have_a_time(tmp_
 
     runner = SimpleNamespace(hardware=preset("h100"), close=bool)
     monkeypatch.setattr(row_reductions, "open_runner", lambda _: runner)
-    monkeypatch.setattr(language_kernels, "tune_workload", tune)
+    monkeypatch.setattr(harness, "tune_workload", tune)
     monkeypatch.setattr(row_reductions, "racing_process", lambda: contextlib.nullcontext(racer))
     monkeypatch.setattr("heron_tune.measure.build.compiler.build_kernel", str)
     row_reductions.main(["--json", str(path := tmp_path / "results.json"), "--logs", str(tmp_path)])

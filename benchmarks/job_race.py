@@ -1,10 +1,10 @@
-"""The races of language_kernels.py and attention.py, in a process of their own, which loads PyTorch."""
+"""The races of jobs.py, in a process of their own, which loads PyTorch."""
 
 import contextlib
 import dataclasses
 import functools
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from heron_tune.measure.gpu.bench import Bench, BenchOptions
@@ -18,7 +18,8 @@ from heron_tune.schedules.task import Task
 from heron_tune.schedules.testdata import TestData, make_test_data, one_period
 from heron_tune.support.process import torch_allowed
 
-OURS = "heron_tune"
+from .entrants import OURS, Absences, zeros
+
 FEWEST_ROUNDS, MOST_ROUNDS = 7, 200
 CUBLASLT_SECONDS = 0.01  # for each algorithm on its list, to find the one that races
 
@@ -32,12 +33,9 @@ def prepare(tasks: Sequence[Task], with_gemlite: bool) -> None:
             _test_data(_dense(task))
         if task.problem.weight_dtype and with_gemlite:
             with contextlib.suppress(Exception):  # the race tries again, and reports why it failed
-                zeros = {
-                    x.name: torch.zeros(x.shape, dtype=getattr(torch, x.dtype.storage), device="cuda")
-                    for x in task.tensors
-                }
+                tensors = zeros(torch, task.tensors)
                 for peer in _gemlite_peers(task.problem).values():
-                    peer(zeros)
+                    peer(tensors)
     torch.cuda.synchronize()
 
 
@@ -64,33 +62,26 @@ def _race(
     entered: dict[str, tuple[Callable[[], None], Bench]] = {
         OURS: (bench.graph(loaded, bench.race_calls), bench)
     }
-    absent: dict[str, str] = {}
-
-    @contextlib.contextmanager
-    def attempt(name: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # whatever a peer raises, the others still race
-            absent[name] = f"{type(error).__name__}: {error}"[:500]
+    absent = Absences()
 
     if task.problem.op == "attention":
         for name, backend in SDPA_BACKENDS.items():
-            with attempt(name := f"torch {name}"):
+            with absent.attempt(name := f"torch {name}"):
                 entered[name] = Replay(task, bench, attention(task.problem, backend)), bench
     else:
-        with attempt("torch"):
+        with absent.attempt("torch"):
             if library_for(task.problem) == PYTORCH:
                 entered["torch"] = replays(task, bench)[0], bench
     if task.problem.weight_dtype:
         dense = Bench(plain := _dense(task), options, lenient(_test_data(plain)))
-        with attempt("dense torch"):
+        with absent.attempt("dense torch"):
             entered["dense torch"] = replays(plain, dense)[0], dense
-        with attempt("dense cublaslt"):
+        with absent.attempt("dense cublaslt"):
             entered["dense cublaslt"] = fastest_of_cublaslt(plain, dense, CUBLASLT_SECONDS), dense
     if task.problem.weight_dtype and with_gemlite:
-        with attempt("gemlite"):
+        with absent.attempt("gemlite"):
             for name, peer in _gemlite_peers(task.problem).items():
-                with attempt(name):
+                with absent.attempt(name):
                     entered[name] = Replay(task, bench, peer), bench
 
     # All take turns on one stream. A dense replay has its own number of calls, so whole replays are timed.
@@ -101,7 +92,7 @@ def _race(
         name: {"us": timing.seconds * 1e6 / its.race_calls, "spread": timing.spread}
         for (name, (_, its)), timing in zip(entered.items(), timings, strict=True)
     }
-    return {"times": times, "absent": absent}
+    return {"times": times, "absent": dict(absent)}
 
 
 def _dense(task: Task) -> Task:
