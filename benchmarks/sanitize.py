@@ -18,7 +18,7 @@ from heron_tune.schedules.testdata import other_lengths
 from .validity import GEMMS, LANGUAGE, random_points
 
 # Racecheck takes seconds for each large kernel. TMA needs a K of 272 where elements are single bytes.
-SMALL = [dataclasses.replace(x, args=(264, 272 if x.in_dtype.size == 1 else 264, 328)) for x in GEMMS[5:]]
+SMALL = [dataclasses.replace(x, args=(264, 272 if x.in_dtype.size == 1 else 264, 328)) for x in GEMMS[-6:]]
 
 
 def small(problem: Problem) -> Problem:
@@ -39,6 +39,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--family", nargs="+", default=["wmma", "mma", "hopper"])
     parser.add_argument("--points", type=int, default=20, help="for each family")
+    parser.add_argument("--require", action="append", default=[], help="as for `heron-tune tune`")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--small", action="store_true", help="six small problems, for racecheck")
     parser.add_argument(
@@ -51,7 +52,9 @@ def main() -> int:
         problems = [small(x) for kind in arguments.kind for x in LANGUAGE[kind]] or (
             SMALL if arguments.small else GEMMS
         )
-        batches = random_points(hardware, arguments.family, arguments.points, arguments.seed, problems)
+        batches = random_points(
+            hardware, arguments.family, arguments.points, arguments.seed, problems, arguments.require
+        )
         builds = [(x, builders.spawn(builders.build, x)) for batch in batches for x in batch]
         for number, (candidate, build) in enumerate(builds, 1):
             kernel = build.result().result

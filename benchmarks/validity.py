@@ -20,6 +20,7 @@ from heron_tune.schedules.families import plan_for
 from heron_tune.schedules.hardware import Hardware
 from heron_tune.schedules.kernel import Kernel
 from heron_tune.schedules.ops.problem import Problem
+from heron_tune.schedules.pins import pinned_plans
 from heron_tune.schedules.space import Sampler
 from heron_tune.schedules.task import Task
 from heron_tune.schedules.testdata import TestData, one_period
@@ -35,6 +36,7 @@ GEMMS = [
     Problem("gemm", (32, 2048, 1000)),
     Problem("gemm", (1, 4096, 4099), out_dtype=FLOAT32),
     Problem("gemm", (127, 251, 509)),
+    Problem("gemm", (200, 20000, 136), layout="TN", epilogue=("bias", "residual")),
     Problem("gemm", (2003, 1000, 3001), epilogue=("bias", "relu")),
     Problem("gemm", (2056, 520, 2696), BFLOAT16, BFLOAT16, "TN", ("bias", "gelu")),
     Problem("gemm", (1003, 776, 4104), FLOAT16, FLOAT16, "NN", ("gelu_tanh", "residual")),
@@ -172,14 +174,19 @@ LANGUAGE["attention"] = [
 
 
 def random_points(
-    hardware: Hardware, families: list[str], count: int, seed: int, problems: list[Problem] = GEMMS
+    hardware: Hardware,
+    families: list[str],
+    count: int,
+    seed: int,
+    problems: list[Problem] = GEMMS,
+    required: Sequence[str] = (),
 ) -> Iterator[list[Candidate]]:
     """A batch for each problem. A family's `count` is spread over the problems that it can take."""
     plans = []
     for problem in problems:
         for family in families:
             with contextlib.suppress(InputError):
-                plans.append(plan_for(Task(problem, hardware), family))
+                plans += pinned_plans(Task(problem, hardware), family, {}, required)
     rng, takes = np.random.default_rng(seed), Counter(plan.family for plan in plans)
     for problem in problems:
         yield [
@@ -228,6 +235,7 @@ def _parse_arguments() -> argparse.Namespace:
         "--quick", action="store_true", help="every problem, with one point a family and one unusual input"
     )
     parser.add_argument("--unusual", type=int, help="how many of a problem's points get unusual values too")
+    parser.add_argument("--require", action="append", default=[], help="as for `heron-tune tune`")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("out/validity"))
     arguments = parser.parse_args()
@@ -260,7 +268,12 @@ def main() -> int:
         for op in arguments.op:
             problems = LANGUAGE.get(op) or [x for x in ORDINARY if x.op == op]
             batches = random_points(
-                runner.hardware, arguments.family, arguments.points, arguments.seed, problems
+                runner.hardware,
+                arguments.family,
+                arguments.points,
+                arguments.seed,
+                problems,
+                arguments.require,
             )
             for batch in filter(None, batches):
                 records = list(_measure(runner, batch, arguments.out))

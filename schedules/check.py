@@ -18,6 +18,7 @@ from .task import Task, check_problem
 from .testdata import TestData, data_at, lengths_text, make_test_data, other_lengths
 
 FEW_SMS = (4, 6, 10)  # so that persistent blocks loop over a handful of tiles
+MORE_SMS = (20, 40, 80, 160)  # for slices across the grid, until there are only a few tiles left
 FEWEST_TILES = 4
 OTHER_LENGTHS = 2  # of those at which a GPU checks a kernel
 ALIGNMENT = 16  # elements
@@ -57,8 +58,7 @@ def scaled_down(plan: Plan, config: Config) -> Plan:
     tiles = min(at[geometry.tiles], max(FEWEST_TILES // task.operator.step_cost, 2))
 
     def fitting(problem: Problem) -> Plan | None:
-        # Slices across the grid need all the SMs, until there are only a few tiles left.
-        for sms in (*FEW_SMS, task.hardware.sms) if at[geometry.grid_split] else FEW_SMS:
+        for sms in FEW_SMS + MORE_SMS * at[geometry.grid_split]:
             with contextlib.suppress(InputError):
                 check_problem(problem)
                 small = plan_for(Task(problem, dataclasses.replace(task.hardware, sms=sms)), plan.family)

@@ -272,7 +272,8 @@ class TensorCoreModel(GpuModel):
         """Of the partial accumulators of split-K or stream-K."""
         g, c = self.g, self.c
         partials = 4 * g.tile[0] * g.tile[1] / c.reduce_bytes
-        split = c.reduce + g.reuses_slots * c.handshake + partials * np.ceil(g.tiles * g.split / self.sms)
+        sent = np.where(g.cluster > 1, 1 - 1 / g.split, 1) * np.ceil(g.tiles * g.split / self.sms)
+        split = c.reduce + g.reuses_slots * c.handshake + partials * sent
         split = np.where(g.grid_split, c.grid_barrier + partials * c.through_l2, split)
         streamed = c.stream + partials * (1 + np.ceil(g.blocks / g.tiles))
         return np.where(g.stream_k, streamed, np.where(g.split > 1, split, 0))

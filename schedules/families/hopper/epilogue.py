@@ -49,7 +49,7 @@ class StoreEpilogue:
         consumers: Consumers,
         grid: Grid,
         scheduler: TileScheduler,
-        is_sliced: Expr,
+        grid_split: Expr,
     ) -> None:
         self._product, self._consumers = product, consumers
         self._dtype = dtype = stage.task.problem.out_dtype
@@ -68,7 +68,7 @@ class StoreEpilogue:
             "staging buffers for a warp; 0 stores from registers",
         )
         staged, width = self._slots > 0, consumers.y_rows * dtype.size
-        stage.require(staged.implies(is_sliced == 0), "a warp stages rows that it holds whole")
+        stage.require(staged.implies(grid_split == 0), "a warp stages rows that it holds whole")
         can_transpose = bool(self._tma) and dtype.size == 2 and not product.quantization
         stage.require(
             (staged & consumers.swap).implies((consumers.x_rows >= WGMMA_M) & can_transpose),
@@ -81,7 +81,9 @@ class StoreEpilogue:
         subtiles = consumers.count * WARPGROUP_WARPS * self._slots
         size = stage.derive("bytes", subtiles * FRAGMENT_ROWS * self._row_bytes)
         self._staging = stage.shared_buffer(size, SWIZZLE_ATOM, priority=-1)
-        self._preload = Preload(stage, product, consumers, is_sliced)
+        self.is_staged = staged
+        self.team = where(consumers.swap, WARPGROUP_WARPS, 1)  # the warps that share a slot
+        self._preload = Preload(stage, product, consumers, grid_split | (grid.split > 1) & (self._slots == 0))
 
         self.geometry: Store[Term] = Store(
             vector=where(staged, self._vector, self.direct.vector),
@@ -130,7 +132,7 @@ class StoreEpilogue:
         at, inputs = w.at, self.direct.inputs(w, work)
         warp, slots = w.warp % at[self._consumers.tile_warps], at[self._slots]
         fragments = at[self._row_bytes] // (FRAGMENT_COLUMNS * self._dtype.size)  # in a subtile
-        team = WARPGROUP_WARPS if at[self._consumers.swap] else 1  # the warps that share a slot
+        team = at[self.team]
         is_leader = w.thread % (team * WARP) < 1 if team > 1 else w.lane < 1
         with w.unrolled("subtile", at[self._consumers.fragments] // fragments) as subtile:
             first = subtile * fragments

@@ -1,25 +1,43 @@
 """Split-K within a cluster: blocks send their partial accumulators through distributed shared memory.
 
-before:  dense[fragment] = epilogue(sum over the cluster's blocks)
-after:   a tile's fragments are dealt to the blocks in turn;
-         each block's inbox receives its own from all of them, and it adds those up and stores them
+    before:  dense[tile] = epilogue(sum over the cluster's blocks)
+    after:   the tile's parts are dealt to the blocks in turn;
+             each block's inbox receives the others' sums for its own parts, which it adds up and stores
+
+A part is a fragment, so that even a small tile keeps every block busy. If the output is staged, it is all
+the rows of the warps that stage together, which then store them as they would with no split.
 """
 
 import functools
+from collections.abc import Iterator
+
+from tvm import tirx
 
 from ...aliases import Buffer, Index, IRExpr
 from ...hardware import WARP
 from ...plan import Stage
-from ...rules.tiled.fragments import FRAGMENT_ENTRIES, FragmentStore
+from ...rules.tiled.fragments import FRAGMENT_ENTRIES, count_fragments, each_fragment
 from ...rules.tiled.norm import FoldedNorm
 from ...shared_memory import Arena
 from ...space import Term, ceil_div, where
 from .consumers import Consumers
-from .parts import MBARRIER, ClusterWriter, WorkTile
+from .epilogue import StoreEpilogue
+from .parts import MBARRIER, ClusterWriter, FinishTile, WorkTile
 from .scheduler import Grid, K
 
 LANE_BYTES = 4 * FRAGMENT_ENTRIES  # of one fragment
 FRAGMENT_BYTES = WARP * LANE_BYTES
+
+
+def owned_fragments(
+    w: ClusterWriter, fragments: int, slices: int, own_slice: IRExpr
+) -> Iterator[tuple[IRExpr, IRExpr]]:
+    """An unrolled loop over this warp's fragments that are dealt to its slice: the turn, and the fragment."""
+    first = w.let("first_owned", (own_slice + w.warp * (-fragments % slices)) % slices)
+    with w.unrolled("turn", -(-fragments // slices)) as turn:
+        fragment = w.let("owned", first + turn * slices)
+        with w.when(fragments % slices == 0 or fragment < fragments):
+            yield turn, fragment
 
 
 class Inbox:
@@ -28,19 +46,23 @@ class Inbox:
         stage: Stage,
         consumers: Consumers,
         grid: Grid,
-        store: FragmentStore,
+        store: StoreEpilogue,
         norm: FoldedNorm | None,
         slots_bytes: Term,
     ) -> None:
         """Shared memory starts with `slots_bytes` of the pipeline's slots."""
         self._consumers, self._grid, self._store, self._norm = consumers, grid, store, norm
-        self._tile_fragments = consumers.storing_warps * consumers.fragments
-        self._owned = ceil_div(self._tile_fragments, grid.split)  # the most that one block adds up
-        self._terms = consumers.product.terms
+        split, self._terms = grid.split, consumers.product.terms
         self._cell_bytes = self._terms * FRAGMENT_BYTES  # a fragment of each term
-        self._cells_bytes = self._owned * grid.split * self._cell_bytes
+        self._part = where(store.is_staged, store.team * consumers.fragments, 1)  # in fragments
+        self._parts = consumers.storing_warps * consumers.fragments // self._part
+        stage.require(store.is_staged.implies(split <= self._parts), "every block has rows to stage")
+        senders = split - store.is_staged  # staged sums stay in their owner's registers
+        size = self._cells_bytes = ceil_div(self._parts, split) * self._part * senders * self._cell_bytes
         self._table_bytes = norm.table_bytes if norm else 0  # every block gets the squares of every slice
-        size = self._cells_bytes + grid.split * self._table_bytes if norm else self._cells_bytes
+        if norm:
+            stage.require(store.is_staged.implies(split == 1), "a split norm scales fragment by fragment")
+            size = size + split * self._table_bytes
 
         self.in_slots = stage.knob(
             "reuse_slots", (0, 1), "receive partial accumulators in the pipeline's slots, once all are idle"
@@ -55,39 +77,71 @@ class Inbox:
 
     def init_mbarriers(self, w: ClusterWriter) -> None:
         split = w.at[self._grid.split]
-        owned = (w.at[self._tile_fragments] + split - 1 - self._grid.coordinate(w, K)) // split
-        expected = owned * (split * self._cell_bytes) + split * w.at[self._table_bytes]
+        owned = (w.at[self._parts] + split - 1 - self._grid.coordinate(w, K)) // split
+        expected = (
+            owned * (w.at[self._part] * (split - 1) * self._cell_bytes) + split * w.at[self._table_bytes]
+        )
         with w.when(w.lane < 1):
             w.call("mbarrier_init", self._received(w), 1)
             w.call("mbarrier_arrive_expect_tx", self._received(w), expected)
             if w.at[self.in_slots]:
                 w.call("mbarrier_init", w.shared(self._own), split * w.at[self._consumers.storing_warps])
 
-    def reduce(self, w: ClusterWriter, work: WorkTile, accumulator: Buffer) -> None:
-        at, own_slice, split = w.at, self._grid.coordinate(w, K), w.at[self._grid.split]
-        warps, fragments = at[self._consumers.storing_warps], at[self._consumers.fragments]
+    def reduce_fragments(self, w: ClusterWriter, work: WorkTile, accumulator: Buffer) -> None:
+        own_slice, split = self._grid.coordinate(w, K), w.at[self._grid.split]
+        fragments = w.at[self._consumers.fragments]
 
-        def cell(number: Index, term: Index) -> IRExpr:
+        def cell(fragment: IRExpr, k_slice: Index, term: Index) -> IRExpr:
+            number = (w.warp * fragments + fragment) // split * split + k_slice
             return self._address(w, number * self._cell_bytes, term * FRAGMENT_BYTES, w.lane * LANE_BYTES)
 
         self._wait_for_peers(w)
         with w.unrolled("fragment", fragments) as fragment, w.unrolled("term", self._terms) as term:
-            index = w.let("index", w.warp * fragments + fragment)
             source = accumulator.ptr_to([(term * fragments + fragment) * FRAGMENT_ENTRIES])
-            self._send(w, source, index % split, cell(index // split * split + own_slice, term))
+            owner = w.let("owner", (w.warp * fragments + fragment) % split)
+            with w.when(tirx.EQ(owner, own_slice)):  # this lane reads it back, so it needs no barrier
+                w.call("store_partials", cell(fragment, own_slice, term), source)
+            with w.otherwise():
+                self._send(w, source, owner, cell(fragment, own_slice, term))
         if self._norm:
             self._send_squares(w, self._norm)
         w.call("mbarrier_wait_cluster", self._received(w))
-        with w.unrolled("turn", -(-at[self._owned] // warps)) as turn:
-            first = w.let("cell", (turn * warps + w.warp) * split)
-            with w.when((index := first + own_slice) < at[self._tile_fragments]):
-                w.clear(total := w.registers("total", self._terms * FRAGMENT_ENTRIES, str(accumulator.dtype)))
-                with w.unrolled("peer", split) as peer, w.unrolled("term", self._terms) as term:
-                    w.call("add_partials", total.ptr_to([term * FRAGMENT_ENTRIES]), cell(first + peer, term))
-                if self._norm:
-                    tables = [functools.partial(self._received_table, w, x) for x in range(split)]
-                    self._norm.scale_fragment(w, total, index // fragments, index % fragments, tables)
-                self._store.store(w, work, total, 0, index // fragments, index % fragments)
+        for _, fragment in owned_fragments(w, fragments, split, own_slice):
+            w.clear(total := w.registers("total", self._terms * FRAGMENT_ENTRIES, str(accumulator.dtype)))
+            with w.unrolled("peer", split) as peer, w.unrolled("term", self._terms) as term:
+                w.call("add_partials", total.ptr_to([term * FRAGMENT_ENTRIES]), cell(fragment, peer, term))
+            if self._norm:
+                tables = [functools.partial(self._received_table, w, x) for x in range(split)]
+                self._norm.scale_fragment(w, total, w.warp, fragment, tables)
+            self._store.direct.store(w, work, total, 0, w.warp, fragment)
+
+    def reduce_rows(self, w: ClusterWriter, store_rows: FinishTile, accumulator: Buffer) -> None:
+        own_slice, split = self._grid.coordinate(w, K), w.at[self._grid.split]
+        team, fragments = w.at[self._store.team], count_fragments([accumulator])
+        owner = w.let("owner", w.warp // team % split)
+        place = w.warp // (team * split) * team + w.warp % team  # among its owner's warps
+
+        def cell(fragment: IRExpr, k_slice: Index) -> IRExpr:
+            sender = place * (split - 1) + (k_slice + split - 1 - owner) % split
+            return self._address(w, (sender * fragments + fragment) * FRAGMENT_BYTES, w.lane * LANE_BYTES)
+
+        self._wait_for_peers(w)
+        with w.when(tirx.NE(owner, own_slice)):
+            for fragment, _, first in each_fragment(w, [accumulator]):
+                self._send(w, accumulator.ptr_to([first]), owner, cell(fragment, own_slice))
+        with w.otherwise():
+            w.call("mbarrier_wait_cluster", self._received(w))
+            for fragment, _, first in each_fragment(w, [accumulator]):
+                # Overlapping tiles may give a row to different blocks, so all must add in one order.
+                w.clear(total := w.registers("total", FRAGMENT_ENTRIES, str(accumulator.dtype)))
+                with w.unrolled("peer", split) as peer:
+                    with w.when(tirx.NE(peer, own_slice)):
+                        w.call("add_partials", total.ptr_to([0]), cell(fragment, peer))
+                    with w.otherwise(), w.unrolled("entry", FRAGMENT_ENTRIES) as entry:
+                        w.assign(total, entry, total[entry] + accumulator[first + entry])
+                with w.unrolled("entry", FRAGMENT_ENTRIES) as entry:
+                    w.assign(accumulator, first + entry, total[entry])
+            store_rows(accumulator)
 
     def _wait_for_peers(self, w: ClusterWriter) -> None:
         if w.at[self._grid.multicast_blocks] == 1:  # this is then the first time that a peer is touched

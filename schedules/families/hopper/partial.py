@@ -21,7 +21,7 @@ from ...rules.tiled.norm import FoldedNorm
 from ...space import Expr, ceil_div, maximum, minimum, where
 from .consumers import Consumers
 from .epilogue import StoreEpilogue
-from .inbox import Inbox
+from .inbox import Inbox, owned_fragments
 from .parts import BeginTile, ClusterWriter, FinishTile, WorkTile
 from .scheduler import MAX_CLUSTER, Grid, StaticScheduler
 
@@ -57,8 +57,7 @@ class KPartition:
             stage.require(self.stream_k == 0, "stream-K needs a fixed number of rows")
         # A whole wave joins the partial one, so that no tile is cut into more than two work tiles.
         self.streamed_tiles = where(self.stream_k, minimum(tiles, tiles % resident + resident), 0)
-        self.is_sliced = (split > 1) | self.grid_split
-        self.is_whole = (self.is_sliced | self.stream_k) == 0
+        self.is_whole = (split == 1) & (self.grid_split + self.stream_k == 0)
         if (largest := self.streamed_tiles * steps * resident).bounds[1] > LARGEST_INDEX:
             stage.require(largest <= LARGEST_INDEX, "stream-K's shares are worked out in 32 bits")
 
@@ -90,8 +89,10 @@ class ReducingEpilogue:
     @contextlib.contextmanager
     def open(self, w: ClusterWriter) -> Iterator[BeginTile]:
         with self._store.open(w) as begin_store:
-            if w.at[self._grid.split] > 1:
-                yield lambda work: functools.partial(self._inbox.reduce, w, work)
+            if w.at[self._grid.split] > 1 and w.at[self._store.is_staged]:
+                yield lambda work: functools.partial(self._inbox.reduce_rows, w, begin_store(work))
+            elif w.at[self._grid.split] > 1:
+                yield lambda work: functools.partial(self._inbox.reduce_fragments, w, work)
             elif w.at[self._k.grid_split]:
                 yield lambda work: functools.partial(self._reduce_across_grid, w, work)
             elif w.at[self._k.stream_k]:
@@ -121,19 +122,14 @@ class ReducingEpilogue:
         for number, source, first in each_fragment(w, [accumulator]):
             w.call("store_partials", cell(number, own_slice), source.ptr_to([first]))
         w.call(f"grid_barrier<{slices}>", arrivals.ptr_to([tile, w.warp, 0]))
-        first = w.let("first_owned", (own_slice + w.warp * (-fragments % slices)) % slices)
         # All the loads come before the first store, so that L2's latency is not paid on every turn.
         turns = -(-fragments // slices)
         w.clear(totals := w.registers("totals", terms * turns * FRAGMENT_ENTRIES, dtype))
-        with (
-            w.unrolled("turn", turns) as turn,
-            w.when((fragment := first + turn * slices) < fragments),
-            w.unrolled("peer", slices) as peer,
-            w.unrolled("term", terms) as term,
-        ):
-            total = totals.ptr_to([(term * turns + turn) * FRAGMENT_ENTRIES])
-            w.call("add_partials", total, cell(term * fragments + fragment, peer))
-        with w.unrolled("turn", turns) as turn, w.when((fragment := first + turn * slices) < fragments):
+        for turn, fragment in owned_fragments(w, fragments, slices, own_slice):
+            with w.unrolled("peer", slices) as peer, w.unrolled("term", terms) as term:
+                total = totals.ptr_to([(term * turns + turn) * FRAGMENT_ENTRIES])
+                w.call("add_partials", total, cell(term * fragments + fragment, peer))
+        for turn, fragment in owned_fragments(w, fragments, slices, own_slice):
             self._store.direct.store(w, work, totals, turn * FRAGMENT_ENTRIES, w.warp, fragment)
 
     def _reduce_streamed(

@@ -59,7 +59,9 @@ class _Input:
 class Preload:
     """Vectors such as a bias are preloaded first, and whole tiles if there are still registers for them."""
 
-    def __init__(self, stage: Stage, product: Contraction, consumers: Consumers, is_sliced: Term) -> None:
+    def __init__(
+        self, stage: Stage, product: Contraction, consumers: Consumers, deals_fragments: Term
+    ) -> None:
         self._product, self._consumers = product, consumers
         self._inputs: list[tuple[_Input, Term]] = []  # and whether each is preloaded
         limit = where(
@@ -71,8 +73,8 @@ class Preload:
         for x in sorted(_inputs_of(product), key=lambda x: all(x.along)):
             rows, columns = x.counts(consumers)
             used = used + rows * columns * x.words(consumers.swap)
-            # With split-K, a block does not store the fragments that it has summed.
-            fits = stage.derive(f"preloads_{x.access.name}", where(is_sliced, 0, used <= limit))
+            # Where split-K deals fragments out, which of them a warp stores is not known at compile time.
+            fits = stage.derive(f"preloads_{x.access.name}", where(deals_fragments, 0, used <= limit))
             self._inputs.append((x, fits))
 
     def emit(

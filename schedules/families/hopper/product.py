@@ -82,8 +82,8 @@ def plan_product(task: Task, family: str) -> Plan:
     reader = SquaringReader(norm, a, grid.persistent) if norm else None
     operands = [*map(MatrixDescriptors, in_place)]
     mainloop = Mainloop(accumulator, consumers, pipeline, operands, update, k_partition.is_whole, reader)
-    store = StoreEpilogue(staging, product, consumers, grid, scheduler, k_partition.is_sliced)
-    inbox = Inbox(partial, consumers, grid, store.direct, norm, sum(x.buffer.bytes for x in in_place))
+    store = StoreEpilogue(staging, product, consumers, grid, scheduler, k_partition.grid_split)
+    inbox = Inbox(partial, consumers, grid, store, norm, sum(x.buffer.bytes for x in in_place))
     epilogue = ReducingEpilogue(k_partition, consumers, grid, scheduler, store, inbox, norm)
     shared_memory, shared_bytes = builder.plan_shared_memory(output)
 

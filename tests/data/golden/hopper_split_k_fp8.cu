@@ -12,7 +12,7 @@ extern "C" __global__ void __launch_bounds__(160) dense_kernel(const __grid_cons
       }
       if (lane < 1) {
         mbarrier_init((&(shared_ptr[24576])), 1);
-        mbarrier_arrive_expect_tx((&(shared_ptr[24576])), (((9 - rank) >> 1) * 1024));
+        mbarrier_arrive_expect_tx((&(shared_ptr[24576])), (((9 - rank) >> 1) * 512));
       }
       if (lane < 2) {
         mbarrier_init((&(shared_ptr[((lane * 8) + 24584)])), 1);
@@ -77,29 +77,32 @@ extern "C" __global__ void __launch_bounds__(160) dense_kernel(const __grid_cons
     cluster_wait();
     #pragma unroll
     for (int fragment = 0; fragment < 2; ++fragment) {
-      int index = ((warp * 2) + fragment);
-      st_async_partials((&(shared_ptr[(((((index >> 1) * 1024) + (rank * 512)) + (lane * 16)) + 20480)])), (&(accumulator_ptr[(fragment * 4)])), (&(shared_ptr[24576])), (index & 1));
+      int owner = (((warp * 2) + fragment) & 1);
+      if (owner == rank) {
+        store_partials((&(shared_ptr[((((warp * 1024) + (rank * 512)) + (lane * 16)) + 20480)])), (&(accumulator_ptr[(fragment * 4)])));
+      } else {
+        st_async_partials((&(shared_ptr[((((warp * 1024) + (rank * 512)) + (lane * 16)) + 20480)])), (&(accumulator_ptr[(fragment * 4)])), (&(shared_ptr[24576])), owner);
+      }
     }
     mbarrier_wait_cluster((&(shared_ptr[24576])));
-    int cell = (warp * 2);
-    if ((cell + rank) < 8) {
-      alignas(64) float total_ptr[4];
-      #pragma unroll
-      for (int entry_2 = 0; entry_2 < 4; ++entry_2) {
-        total_ptr[entry_2] = 0x0p+0f;
-      }
-      #pragma unroll
-      for (int peer = 0; peer < 2; ++peer) {
-        add_partials((&(total_ptr[0])), (&(shared_ptr[((peer * 512) + (((cell * 512) + (lane * 16)) + 20480))])));
-      }
-      #pragma unroll
-      for (int part = 0; part < 4; ++part) {
-        int i = (((((cell + rank) & 1) & 1) * 8) + ((((part >> 2) * 8) + ((lane & 3) * 2)) + (part & 1)));
-        int j = (j0_1 + (((((((cell + rank) >> 1) >> 2) + (((cell + rank) & 1) >> 1)) * 64) + ((((cell + rank) >> 1) & 3) * 16)) + ((((part >> 1) & 1) * 8) + (lane >> 2))));
-        alignas(64) float values_ptr[1];
-        values_ptr[0] = (total_ptr[part] * (scale_a_ptr[0] * scale_b_ptr[0]));
-        dense_ptr[((i * 4096) + j)] = ((nv_bfloat16)values_ptr[0]);
-      }
+    int first_owned = (rank & 1);
+    int owned = first_owned;
+    alignas(64) float total_ptr[4];
+    #pragma unroll
+    for (int entry_2 = 0; entry_2 < 4; ++entry_2) {
+      total_ptr[entry_2] = 0x0p+0f;
+    }
+    #pragma unroll
+    for (int peer = 0; peer < 2; ++peer) {
+      add_partials((&(total_ptr[0])), (&(shared_ptr[((peer * 512) + (((((owned >> 1) * 1024) + (warp * 1024)) + (lane * 16)) + 20480))])));
+    }
+    #pragma unroll
+    for (int part = 0; part < 4; ++part) {
+      int i = (((owned & 1) * 8) + ((((part >> 2) * 8) + ((lane & 3) * 2)) + (part & 1)));
+      int j = (j0_1 + (((((warp >> 2) + (owned >> 1)) * 64) + ((warp & 3) * 16)) + ((((part >> 1) & 1) * 8) + (lane >> 2))));
+      alignas(64) float values_ptr[1];
+      values_ptr[0] = (total_ptr[part] * (scale_a_ptr[0] * scale_b_ptr[0]));
+      dense_ptr[((i * 4096) + j)] = ((nv_bfloat16)values_ptr[0]);
     }
   }
 }
