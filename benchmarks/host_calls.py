@@ -1,6 +1,5 @@
 """The host's time for one eager call: of a loaded kernel, of our `linear`, and of PyTorch's own."""
 
-import os
 import statistics
 import tempfile
 import time
@@ -15,6 +14,8 @@ from heron_tune.export.writer import built, write_export
 from heron_tune.store.library import Library
 from heron_tune.torch import linear
 
+from .cache import empty_cache
+
 M, K, N = 32, 2048, 1000
 CALLS, ROUNDS = 200, 15  # few enough calls that the launch queue never fills
 
@@ -28,8 +29,7 @@ def host_us(call: Callable[[], Any]) -> float:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["HERON_TUNE_CACHE"] = folder
+    with empty_cache(), tempfile.TemporaryDirectory() as folder:
         heron_tune.tune({"cases": {"product": ["gemm", [M, K, N]]}}, max_trials=16, out=folder)
         write_export(Path(folder, "export"), "product", built(Library().records()[0].candidate), {})
         kernel = heron_tune.load(Path(folder, "export"))

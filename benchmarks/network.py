@@ -7,7 +7,6 @@ import argparse
 import contextlib
 import dataclasses
 import functools
-import os
 import tempfile
 import time
 from collections import Counter
@@ -22,6 +21,8 @@ from heron_tune.store.logs import Record
 from heron_tune.tuning.progress import Observer
 from heron_tune.tuning.target import open_runner
 from heron_tune.tuning.workload import tune_workload
+
+from .cache import empty_cache
 
 # A language model's products and a few of ResNet-50's, with the epilogues that a compiler would fuse.
 FUSED = {
@@ -135,8 +136,7 @@ def main() -> None:
 
     started = time.monotonic()
     timeline, gpu_worker, waits = Timeline(started), Clock(), Clock()
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["HERON_TUNE_CACHE"] = f"{folder}/cache"
+    with empty_cache(), tempfile.TemporaryDirectory() as folder:
         settings = {"out_name": f"{folder}/out", "time_budget": arguments.time_budget, "runner": "gpu"}
         workload = load_workload(config, settings)
         with contextlib.closing(open_runner(workload.settings)) as runner:
