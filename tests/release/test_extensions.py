@@ -9,7 +9,7 @@ import pytest
 from tests.helpers import HERON_TUNE, ROOT, run
 from tests.release.snapshot import RELEASE
 
-OPERATOR, METHOD, INSTRUCTION = re.findall(
+OPERATOR, FIRST_METHOD, INSTRUCTION, METHOD = re.findall(
     r"```python\n(.*?)```", (RELEASE / "extending.md").read_text(), re.DOTALL
 )
 
@@ -25,11 +25,12 @@ def command_in_a_copy(folder, files, case, arguments):
     return json.loads(done.stdout)["cases"][0]
 
 
-def test_the_released_operator_and_search_method_work_unchanged(tmp_path):
+@pytest.mark.parametrize("method", [FIRST_METHOD, METHOD], ids=["Ground", "SearchContext"])
+def test_the_released_operator_and_search_method_work_unchanged(tmp_path, method):
     page = (ROOT / "docs/extending.md").read_text()
-    if all(f"```python\n{code}```" in page for code in (OPERATOR, METHOD)):
+    if all(f"```python\n{code}```" in page for code in (OPERATOR, method)):
         pytest.skip("today's page has the same examples, and tests/test_extending.py runs them")
-    files = {"schedules/ops/gram.py": OPERATOR, "search/methods/climb.py": METHOD}
+    files = {"schedules/ops/gram.py": OPERATOR, "search/methods/climb.py": method}
     case = command_in_a_copy(
         tmp_path, files, ["gram", [136, 72]], "tune --method climb -m 40 --family hopper"
     )
