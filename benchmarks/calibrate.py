@@ -1,8 +1,14 @@
-"""Fit the analytic model's constants to measured logs, and print them as each family's model holds them."""
+"""Fit the analytic models' constants to measured logs, and print them as each model holds them.
+
+The records of a benchmark's problem, or of its twin, are left out.
+"""
 
 import argparse
+import copy
 import dataclasses
+import textwrap
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,78 +16,105 @@ import numpy as np
 from scipy.optimize import least_squares
 from scipy.stats import spearmanr
 
-from heron_tune.schedules.analytic.tensor_cores import Costs, TensorCoreModel
-from heron_tune.schedules.families import family_named, plan_for
+from heron_tune.schedules.analytic.gpu import GpuCosts, GpuModel
+from heron_tune.schedules.families import family_named
 from heron_tune.schedules.geometry import Column, evaluate
-from heron_tune.store.history import candidate_for
-from heron_tune.store.logs import find_logs, read_log
+from heron_tune.store.logs import Record, find_logs, read_log
+from heron_tune.store.warm_start.training import by_plan
 
-REGULARISATION = 0.02  # weight of each constant's log distance from its starting point
-MAX_LOG_STEP = np.log(4)  # no constant moves further, so each keeps its meaning
-SHARES = ("math_share", "dram_share", "multicast", "repeats", "rereads")  # fractions, which must not exceed 1
+from .reserved import twin_of
+
+REGULARISATION = 0.1  # weight of each constant's log distance from its starting point
+MAX_LOG_STEP = np.log(6)  # no constant moves further, so each keeps its meaning
+FORGIVEN = 0.6  # of the error that all of a task's points have in common, as it leaves their order alone
+NUDGE = 1e-4  # of a constant's logarithm, for a derivative
+SHARES = ("math_share", "dram_share", "multicast", "repeats", "rereads", "early", "overlapped_launch")
 
 
 @dataclass(frozen=True)
 class Group:
     """The measurements of one task, family and cache mode."""
 
-    model: TensorCoreModel
+    model: GpuModel
     seconds: Column
 
-    def errors(self, costs: Costs) -> Column:
-        model = self.model
-        return np.log(type(model)(model.plan, model.g, model.cold, costs).seconds() / self.seconds)
+    def estimates(self, costs: GpuCosts) -> Column:
+        """Where the constants are columns, the result has a row for each of their rows."""
+        model = copy.copy(self.model)
+        model.costs = costs
+        return model.seconds()
+
+    def residuals(self, costs: GpuCosts) -> Column:
+        """Fast points weigh most, and a task's weight grows only with the square root of its records."""
+        errors, weights = np.log(self.estimates(costs) / self.seconds), self.seconds.min() / self.seconds
+        common = np.average(errors, axis=-1, weights=weights, keepdims=True)
+        residuals: Column = (errors - FORGIVEN * common) * weights**0.5 / len(weights) ** 0.25
+        return residuals
 
 
-def read_groups(paths: list[Path]) -> list[Group]:
-    rows = defaultdict(list)
-    for record in (x for path in paths for _, log in find_logs(path) for x in read_log(log)):
-        if (
-            record.source == "measured"
-            and record.seconds
-            and (x := candidate_for(record.candidate.task, record))
-        ):
-            rows[x.task, x.family, record.cache == "cold"].append((tuple(x.config.values()), record.seconds))
-    groups = []
-    for (task, family, cold), pairs in rows.items():
-        plan = plan_for(task, family)
-        geometry = evaluate(plan.geometry, plan.space.evaluate([point for point, _ in pairs]))
-        if isinstance(model := family_named(family).model(plan, geometry, cold), TensorCoreModel):
-            groups.append(Group(model, np.array([seconds for _, seconds in pairs])))
+def usable_records(paths: Iterable[Path]) -> list[Record]:
+    records = [x for path in paths for _, log in find_logs(path) for x in read_log(log)]
+    allowed = {problem for problem in {x.problem for x in records} if not twin_of(problem)}
+    return [x for x in records if x.source == "measured" and x.problem in allowed]
+
+
+def groups_by_model(records: Iterable[Record]) -> dict[type[GpuModel], list[Group]]:
+    alike, groups = defaultdict(list), defaultdict(list)
+    for record in (x for x in records if x.seconds):
+        alike[record.hardware, record.cache].append(record)
+    for (_, cache), own in alike.items():
+        for plan, valid in (x for x in by_plan(own) if x[1]):
+            values = plan.space.evaluate([plan.space.point(x.candidate.config) for x in valid])
+            model = family_named(plan.family).model(plan, evaluate(plan.geometry, values), cache == "cold")
+            if isinstance(model, GpuModel):
+                groups[type(model)].append(Group(model, np.array([x.seconds for x in valid])))
     return groups
 
 
-def fit(groups: list[Group], start: Costs) -> Costs:
-    origin = np.log(dataclasses.astuple(start))
+def fit(groups: Sequence[Group], start: GpuCosts) -> GpuCosts:
+    origin, costs_of = np.log(dataclasses.astuple(start)), type(start)
 
     def residuals(logs: Column) -> Column:
-        costs = Costs(*np.exp(logs))
-        # Fast points weigh most, and a task's weight grows only with the square root of its records.
-        parts = [
-            x.errors(costs) * (x.seconds.min() / x.seconds) ** 0.5 / len(x.seconds) ** 0.25 for x in groups
-        ]
-        return np.concatenate([*parts, REGULARISATION * (logs - origin)])
+        """For one set of constants, or for each row of several."""
+        costs = costs_of(*np.exp(logs if logs.ndim == 1 else logs.T[..., None]))
+        return np.concatenate([*(x.residuals(costs) for x in groups), REGULARISATION * (logs - origin)], -1)
 
-    ceilings = [0 if field.name in SHARES else np.inf for field in dataclasses.fields(Costs)]
+    def jacobian(logs: Column) -> Column:
+        found = residuals(logs + NUDGE * np.eye(len(logs) + 1, len(logs)))
+        slopes: Column = (found[:-1] - found[-1]).T / NUDGE
+        return slopes
+
+    ceilings = [1e-9 if field.name in SHARES else np.inf for field in dataclasses.fields(start)]
     bounds = origin - MAX_LOG_STEP, np.minimum(origin + MAX_LOG_STEP, ceilings)
-    found = least_squares(residuals, origin, bounds=bounds, loss="soft_l1", f_scale=0.02, max_nfev=40)
-    return Costs(*(float(f"{value:.3g}") for value in np.exp(found.x)))
+    options = {"loss": "soft_l1", "f_scale": 0.02, "ftol": 1e-3, "max_nfev": 30}
+    found = least_squares(residuals, origin, jacobian, bounds, **options)
+    return costs_of(*(float(f"{value:.3g}") for value in np.exp(found.x)))
+
+
+def source_of(kind: type[GpuModel], groups: Sequence[Group], costs: GpuCosts) -> str:
+    """It leaves out the constants that keep their default, as those that this model never reads do."""
+    pairs = [(x.estimates(costs), x.seconds) for x in groups]
+    error = np.median(np.abs(np.log(np.concatenate([x / y for x, y in pairs]))))
+    rank = np.nanmedian([spearmanr(*pair).statistic for pair in pairs if len(pair[0]) >= 8])
+    default = type(costs)()
+    changed = ", ".join(f"{name}={x:g}" for name, x in vars(costs).items() if x != getattr(default, name))
+    count = sum(len(x.seconds) for x in groups)
+    return "\n".join(
+        [
+            f"class {kind.__name__}:",
+            f"    # Fitted to {count:,} records: median error {error:.0%}, median Spearman {rank:.2f}",
+            f"    costs = {type(costs).__name__}(",
+            textwrap.fill(f"{changed},", 110, initial_indent=" " * 8, subsequent_indent=" " * 8),
+            "    )  # fmt: skip",
+        ]
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("logs", nargs="+", type=Path, help="logs, or folders of them")
-    groups = read_groups(parser.parse_args().logs)
-    for kind in dict.fromkeys(type(group.model) for group in groups):
-        own = [group for group in groups if type(group.model) is kind]
-        costs = fit(own, kind.starting_costs)
-        errors = np.abs(np.concatenate([group.errors(costs) for group in own]))
-        large = [group for group in own if len(group.seconds) >= 30]
-        ranks = [spearmanr(x.errors(costs) + np.log(x.seconds), x.seconds).statistic for x in large]
-        quality = f"median error {np.median(errors):.0%}, median Spearman {np.median(ranks):.2f}"
-        print(
-            f"class {kind.__name__}:\n    # Fitted to {len(errors)} records: {quality}\n    costs = {costs}"
-        )
+    for kind, groups in groups_by_model(usable_records(parser.parse_args().logs)).items():
+        print(source_of(kind, groups, fit(groups, kind.starting_costs)), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """What one task's trials say about another's: for each family, one model of the analytic model's errors.
 
-A `FamilyModel` holds only trees and the names of their columns, so it applies to any plan of its family.
+A `FamilyModel` holds only trees and the names of their columns, so it applies to other plans of its family.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from heron_tune.cost_model.features import Features, Featurizer, features_of
 from heron_tune.cost_model.learned import Training, boost, training_targets
 from heron_tune.schedules.analytic import roofline_seconds
+from heron_tune.schedules.dag import reduction_of
 from heron_tune.schedules.geometry import Column
 from heron_tune.schedules.plan import Plan
 from heron_tune.schedules.space import Point
@@ -23,6 +25,7 @@ from heron_tune.schedules.task import Task
 FEWEST_ROWS = 16  # of a family, before its model is trusted
 MOST_ROWS = 4_000  # in one training, shared evenly among the tasks
 RETRAIN_GROWTH = 1.25
+PLAIN = "plain product"
 
 Trials: TypeAlias = Mapping[Plan, Mapping[Point, float]]  # seconds; infinite for a failure
 Columns: TypeAlias = Mapping[str, NDArray[np.floating]]
@@ -47,6 +50,7 @@ class FamilyModel:
 
     names: tuple[str, ...]
     booster: xgboost.Booster
+    kinds: frozenset[str]  # of the kernels that it was trained on
     describe: Describe = portable_columns
 
     @classmethod
@@ -67,11 +71,12 @@ class FamilyModel:
         names = tuple(dict.fromkeys(name for table in tables for name in table))
         matrix = np.concatenate([_matrix(table, names) for table in tables])
         errors, weights = map(np.concatenate, zip(*targets, strict=True))
-        return cls(names, boost(matrix, errors, weights, training)[0], describe)
+        kinds = frozenset(kind for plan in trials for kind in kinds_of(plan.task))
+        return cls(names, boost(matrix, errors, weights, training)[0], kinds, describe)
 
     def knows(self, task: Task) -> bool:
-        """The trials of products say nothing about the analytic model of another kind of kernel."""
-        return not (kind := task.operator.kernel_kind) or kind in self.names
+        """The trials of one kind of kernel say nothing about the analytic model's errors on another."""
+        return self.kinds.issuperset(kinds_of(task))
 
     def __call__(self, plan: Plan, features: Features) -> Column:
         if not self.knows(plan.task):
@@ -81,9 +86,17 @@ class FamilyModel:
         return errors
 
 
+@functools.lru_cache(maxsize=1024)
+def kinds_of(task: Task) -> tuple[str, ...]:
+    """What sets its kernels apart. A stored model lists these names."""
+    if kind := task.operator.kernel_kind:
+        return (kind,)
+    several_sums = ["several sums"] if len(reduction_of(task.problem).terms) > 1 else []
+    return (*task.problem.extensions, *several_sums) or (PLAIN,)
+
+
 def _kind(plan: Plan, features: Features) -> Columns:
-    """A column that marks the kind of kernel. Products have none."""
-    return {kind: np.ones_like(features.estimate)} if (kind := plan.task.operator.kernel_kind) else {}
+    return dict.fromkeys(kinds_of(plan.task), np.ones_like(features.estimate))
 
 
 def _matrix(columns: Columns, names: tuple[str, ...]) -> NDArray[np.float32]:

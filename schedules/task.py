@@ -40,6 +40,12 @@ class Task:
         """Roughly, for each output element."""
         return instruction_count(self.operator.epilogue(self.problem))
 
+    @functools.cached_property
+    def elementwise_inputs(self) -> int:
+        """How many of the epilogue's inputs have a value for each output, as a residual has."""
+        reads = (x for x in self.operator.epilogue(self.problem).walk() if x.op == "read")
+        return len({x.detail for x in reads if len(x.args) == len(self.tensors[-1].shape)})
+
     @property
     def frozen_weights(self) -> tuple[str, ...]:
         """The names of the inputs that are the same on every call."""

@@ -1,5 +1,6 @@
 """The shipped models' data: how it is drawn and measured, and that no benchmark's shape is in it."""
 
+import dataclasses
 import io
 import itertools
 import json
@@ -7,16 +8,19 @@ import re
 import time
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+from benchmarks import calibrate
 from benchmarks.reserved import twin_of
 from benchmarks.training import collect, searching
 from benchmarks.training.problems import KINDS, Job, drawn_jobs
 from heron_tune.schedules.families import plans_for
 from heron_tune.schedules.hardware import preset
 from heron_tune.schedules.ops.problem import Problem
+from heron_tune.schedules.task import Task
 from heron_tune.store.logs.parsing import parse_record
-from tests.helpers import ROOT, gemm
+from tests.helpers import ROOT, gemm, random_candidates, record_of
 from tests.scripted import WRONG
 
 
@@ -89,3 +93,24 @@ def test_a_problem_whose_kernels_fail_is_given_up(collected, capsys):
     device.measure = lambda *_: {"warm": WRONG, "cold": WRONG}
     assert [x.failure for x in collected(device)] == [WRONG.failure] * 4
     assert "given up, as kernels fail: 7 outputs are wrong" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("problem", "family"),
+    [
+        (Problem("gemm", (640, 448, 704)), "hopper"),
+        (Problem("dual_gemm", (24, 1280, 704), weight_dtype="int4", group_size=128, norm="rms"), "mma"),
+        (Problem("attention", (2, 6, 6, 320, 320, 64), causal=True), "hopper"),
+        (Problem("layer_norm", (300, 640)), "simt"),
+        (Problem("gemv", (1280, 640)), "simt"),
+    ],
+)
+def test_a_fit_finds_a_planted_launch_time_in_each_kind_of_model(problem, family):
+    candidates = random_candidates(Task(problem, preset("h100")), family, 60)
+    ((kind, (group,)),) = calibrate.groups_by_model([record_of(x, 1e-6) for x in candidates]).items()
+    start = kind.starting_costs
+    planted = dataclasses.replace(group, seconds=group.estimates(dataclasses.replace(start, launch=5000)))
+    fitted = calibrate.fit([planted], start)
+    assert np.median(np.abs(np.log(planted.estimates(fitted) / planted.seconds))) < 0.02
+    assert fitted.launch > 1.3 * start.launch
+    assert f"launch={fitted.launch:g}" in calibrate.source_of(kind, [planted], fitted)

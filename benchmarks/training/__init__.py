@@ -1,1 +1,1 @@
-"""The shipped warm-start models: `collect` measures their data, `ship` trains them, `validate` tests them."""
+"""The shipped warm-start models: `collect` measures their data, and `validate` tests what it teaches."""

@@ -1,10 +1,8 @@
-"""What the models of all GPU kernels share. Times are in SM clocks.
+"""What the models of all GPU kernels share. Times are in SM clocks. XGBoost corrects what they miss."""
 
-The constants are round figures for kernels that stream memory through CUDA cores. XGBoost corrects
-what they miss.
-"""
-
+import functools
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,14 +10,28 @@ from ..geometry import Column, Geometry
 from ..plan import Plan
 from .phases import five_phases
 
-LAUNCH = 1800
-HIT, MISS = 500, 1000  # latency of a load, from L2 and from device memory
-L2_BYTES = 24  # in a clock, for each SM
-DRAM_SHARE = 0.85
 PER_THREAD, PER_ACCESS = 40, 3  # instructions
 
 
+@dataclass(frozen=True)
+class GpuCosts:
+    """What a kind of kernel pays, in clocks unless noted. Each model adds constants of its own.
+
+    The defaults are round figures, from which `python -m benchmarks.calibrate` fits them. It tries many
+    values at once, as columns, so a model must not branch on a constant or change an array in place.
+    """
+
+    launch: float = 1800
+    latency: float = 500  # of a load that hits L2
+    miss_latency: float = 500  # added when it goes to device memory
+    l2_bytes: float = 24  # that L2 serves in a clock, for each SM
+    dram_share: float = 0.85  # of the nominal bandwidth
+
+
 class GpuModel(ABC):
+    costs = GpuCosts()  # as fitted
+    starting_costs = GpuCosts()  # which a fit stays near
+
     def __init__(self, plan: Plan, g: Geometry[Column], cold: bool) -> None:
         self.plan, self.g, self.cold = plan, g, cold
         self.phases = five_phases(plan, g)
@@ -41,21 +53,22 @@ class GpuModel(ABC):
         return self.phases.named()
 
     @property
-    def streaming_latency(self) -> int:
-        return MISS if self.misses_l2 else HIT
+    def streaming_latency(self) -> float:
+        return self.costs.latency + self.costs.miss_latency * self.misses_l2
 
-    def streaming_clocks(self, size: Column | int) -> Column | float:
+    def streaming_clocks(self, size: Column | int, costs: GpuCosts | None = None) -> Column | float:
         """To move `size` bytes with every SM."""
-        hardware = self.plan.task.hardware
-        from_memory = hardware.bandwidth_gbs * 1e3 / hardware.clock_mhz * DRAM_SHARE
-        return size / (from_memory if self.misses_l2 else L2_BYTES * hardware.sms)
+        hardware, c = self.plan.task.hardware, costs or self.costs
+        from_memory = hardware.bandwidth_gbs * 1e3 / hardware.clock_mhz * c.dram_share
+        return size / (from_memory if self.misses_l2 else c.l2_bytes * hardware.sms)
 
     @property
     def _hertz(self) -> float:
         return self.plan.task.hardware.clock_mhz * 1e6
 
 
-def overlapped(*times: Column | float) -> Column:
-    """A little more than the largest."""
-    total: Column = np.sqrt(sum(np.square(time) for time in times))
+def overlapped(*times: Column | float, power: float = 2) -> Column:
+    """A little more than the largest: units that are nearly as busy get in each other's way."""
+    largest = functools.reduce(np.maximum, times)
+    total: Column = largest * sum((time / largest) ** power for time in times) ** (1 / power)
     return total

@@ -4,12 +4,13 @@ import numpy as np
 
 from ..geometry import Column
 from ..hardware import LINE, SCHEDULERS, SECTOR, WARP
-from .gpu import LAUNCH, PER_ACCESS, PER_THREAD, GpuModel, overlapped
+from .gpu import PER_ACCESS, PER_THREAD, GpuCosts, GpuModel, overlapped
 
-DEPENDENT_LAUNCH_GAIN = 1200
+ROUND_COSTS = GpuCosts()  # the product's own constants say nothing of this kernel
 
 
 def packing_clocks(model: GpuModel) -> Column:
+    """Apart from its launch."""
     g, sms = model.g, model.plan.task.hardware.sms
     lines = instructions = chain = moved = np.zeros_like(g.threads)
     for x in g.packs:
@@ -25,6 +26,5 @@ def packing_clocks(model: GpuModel) -> Column:
         thread = PER_THREAD + PER_ACCESS * (x.loads + x.stores) + x.bytes / x.threads / 4
         instructions, chain = instructions + warps * thread / SCHEDULERS, np.maximum(chain, 4 * thread)
         moved = moved + 2 * x.bytes
-    work = overlapped(lines, instructions, chain, model.streaming_clocks(moved))
-    clocks: Column = LAUNCH - DEPENDENT_LAUNCH_GAIN * g.dependent_launch + model.streaming_latency + work
-    return clocks
+    work = overlapped(lines, instructions, chain, model.streaming_clocks(moved, ROUND_COSTS))
+    return ROUND_COSTS.latency + ROUND_COSTS.miss_latency * model.misses_l2 + work

@@ -10,44 +10,45 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..dag import Contraction
+from ..dtypes import FLOAT8
 from ..geometry import Column, Geometry, Load
 from ..hardware import LINE, SCHEDULERS, SECTOR, WARP
 from ..lowering.layout import CHUNK
 from ..plan import Plan
-from .gpu import GpuModel
+from .gpu import GpuCosts, GpuModel, overlapped
 from .packing import packing_clocks
 from .phases import LoadPhase
 
 SHARED_BYTES_PER_CLOCK = 128
 PROMOTION_INSTRUCTIONS = 2.5  # for an entry: a conversion, an addition, and clearing half a register
-CONVERSION_INSTRUCTIONS = 2.5  # for a quantised weight, with its share of the loads
-SQUARING_INSTRUCTIONS = 18  # for a chunk of a folded norm: a load, 8 conversions and 9 additions
-NORM_CLOCKS = 200  # for its shuffles, its barrier and its root, one after another
+FP8_PROMOTED_EVERY = 128  # terms
 CLUSTERED_SMS = 0.91  # a cluster lies within one GPC, so those of over two blocks leave SMs idle
 
 
 @dataclass(frozen=True)
-class Costs:
-    """What a family's kernels pay, in clocks unless noted. `python -m benchmarks.calibrate` fits them."""
-
+class Costs(GpuCosts):
     math_share: float = 0.62  # of the tensor cores' peak that this instruction reaches on Hopper
     launch: float = 2200
+    overlap: float = 400  # that a dependent launch hides
+    early: float = 1  # the share of its first load's latency that it hides by a prefetch
+    packing: float = 1  # what the packing kernel takes, relative to its own model's figure
+    packing_launch: float = 1800
+    packing_overlap: float = 1200  # that the product hides of it, if it sets itself up meanwhile
     per_block: float = 200  # starting one
     per_cluster: float = 300  # for each doubling of its size
     per_multicast: float = 500
-    latency: float = 700  # of a load that hits L2
-    miss_latency: float = 500  # added when it goes to device memory
+    latency: float = 700
     sm_bytes: float = 64  # that one SM can fetch in a clock
     first_bytes: float = 64  # the same, while the pipeline first fills
     refill: float = 200  # from a slot's last read to the start of its next load
-    l2_bytes: float = 40  # that L2 serves in a clock, for each SM
+    l2_bytes: float = 40
     repeats: float = 0.4  # the cost of a line that another block reads too, relative to the first
     multicast: float = 0.7  # multicast to n blocks cuts L2's traffic by n to this power
     eviction: float = 0.1  # extra share for hinting away a line that is read again
     short_rows: float = 0.3  # likewise, the cost of rows shorter than a cache line
     straddle: float = 0.5  # extra share for copies that bypass L1 into padded rows
     through_l1: float = 0.3  # and for those that pass through it
-    dram_share: float = 0.9  # of the nominal bandwidth
+    dram_share: float = 0.9
     rereads: float = 0.5  # share of the operands' repeated reads that miss a crowded L2
     per_barrier: float = 80  # for each k step, and hidden by nothing
     per_step: float = 100  # the least that a k step takes, apart from its instructions
@@ -56,7 +57,16 @@ class Costs:
     rolled: float = 1  # extra share for a copy that is not unrolled
     exposed: float = 0.5  # share of a lone warp's loads that its arithmetic does not hide
     prefetch: float = 1  # how much of that prefetch wins back, relative to what is left
+    per_conversion: float = 2.5  # issue slots, for a quantised weight with its share of the loads
+    per_group: float = 16  # likewise, for the scale and zero point of a group of weights
+    converting: float = 0.3  # share of a lone warp's conversions that its arithmetic does not hide
+    per_promotion: float = 1  # issue slots, for an fp8 product's sum that is added to an fp32 one
+    per_block_scale: float = 1  # added where that also applies block scales
+    per_square: float = 18  # for a chunk of a folded norm: a load, 8 conversions and 9 additions
+    norm: float = 200  # for its shuffles, its barrier and its root, one after another
     per_output: float = 1  # issue slots, for each element that a thread stores
+    per_epilogue: float = 1  # for each of the epilogue's instructions
+    per_input: float = 4  # for an element of one of its inputs that is as large as the output
     per_store: float = 12
     per_rolled_store: float = 100
     per_conflict: float = 1.5
@@ -74,14 +84,13 @@ class Costs:
 class TensorCoreModel(GpuModel):
     """A family gives its constants, and overrides the three methods on loads if threads do not do them."""
 
-    costs: Costs  # as fitted
-    starting_costs = Costs()  # round figures, which a fit stays near
+    costs: Costs
+    starting_costs: Costs = Costs()
 
-    def __init__(self, plan: Plan, g: Geometry[Column], cold: bool, costs: Costs | None = None) -> None:
+    def __init__(self, plan: Plan, g: Geometry[Column], cold: bool) -> None:
         super().__init__(plan, g, cold)
         assert plan.product
         self.product: Contraction = plan.product
-        self.c = costs or self.costs
         product = plan.product
         # Experts count as a batch of equal products.
         self.batches = (
@@ -93,7 +102,7 @@ class TensorCoreModel(GpuModel):
         self.widths = 1, product.terms * bits / (8 * self.size)
 
     def clocks(self) -> Column:
-        g, c, together, waves = self.g, self.c, self.together, self.waves
+        g, c, together, waves = self.g, self.costs, self.together, self.waves
         loop, ending = g.k_steps * self.k_step(), self.epilogue()
 
         # A persistent block loads its next tile during the epilogue. Whatever one block or one
@@ -103,28 +112,28 @@ class TensorCoreModel(GpuModel):
         wave = np.where((together > 1) | (g.ping_pong > 0), hidden, loop + outside)
         busy = np.maximum(waves - 1, 0) * wave + np.minimum(waves, 1) * loop
         memory = self.device_memory() * self.misses_l2
-        steady = self.blend(busy, memory, power=c.memory_blend)
+        steady = overlapped(busy, memory, power=c.memory_blend)
         clocks: Column = c.launch + self.begin + steady + ending * together**0.5 + self.reduction()
         if g.packs:
-            return clocks + packing_clocks(self)
+            return clocks + self.packing()
         # A dependent launch hides a block's start. With room beside the last kernel, its prefetch hides more.
         prefetch = (
             (g.dependent_launch > 1)
             * self.misses_l2
-            * np.where(self.phases.blocks_per_sm > together, self.latency, c.miss_latency)
+            * np.where(self.phases.blocks_per_sm > together, self.streaming_latency, c.miss_latency)
         )
-        hidden_start: Column = (g.dependent_launch > 0) * c.per_block + prefetch
-        return clocks - hidden_start
+        hidden_start: Column = (g.dependent_launch > 0) * c.overlap + c.early * prefetch
+        return clocks - np.minimum(hidden_start, c.launch + self.begin)
 
     def demand_clocks(self) -> dict[str, Column]:
         steps, (units, latency) = self.waves * self.g.k_steps, self.k_step_parts()
         demands = {name: clocks * self.together * steps for name, clocks in units.items()} | {
             "load latency": latency * steps,
             "device memory": self.device_memory() * self.misses_l2,
-            "launch and pipeline fill": self.c.launch + self.begin,
+            "launch and pipeline fill": self.costs.launch + self.begin,
             "epilogue": self.epilogue() * np.where(self.g.ping_pong, 1, self.waves) + self.reduction(),
         }
-        return demands | {"packing": packing_clocks(self)} if self.g.packs else demands
+        return demands | {"packing": self.packing()} if self.g.packs else demands
 
     @functools.cached_property
     def waves(self) -> Column:
@@ -135,20 +144,16 @@ class TensorCoreModel(GpuModel):
     @functools.cached_property
     def begin(self) -> Column:
         """From a block's start to its first arithmetic."""
-        g, c = self.g, self.c
+        g, c = self.g, self.costs
         first_stage = (g.tile[0] + g.tile[1] * self.widths[1]) * g.tile[2] * self.size / c.first_bytes
         is_multicast = g.loads[0].multicast * g.loads[1].multicast > 1
         cluster = c.per_cluster * np.log2(g.cluster) + c.per_multicast * is_multicast
-        clocks: Column = c.per_block + self.latency + first_stage + cluster
+        clocks: Column = c.per_block + self.streaming_latency + first_stage + cluster
         return clocks
 
     @property
     def size(self) -> int:
         return self.plan.task.problem.in_dtype.size
-
-    @property
-    def latency(self) -> float:
-        return self.c.latency + self.c.miss_latency * self.misses_l2
 
     @functools.cached_property
     def sms(self) -> Column:
@@ -161,15 +166,17 @@ class TensorCoreModel(GpuModel):
         blocks: Column = np.minimum(self.phases.blocks_per_sm, np.ceil(self.g.blocks / self.sms))
         return blocks
 
-    def blend(self, *times: Column | float, power: float = 0) -> Column:
-        """A little more than the largest: units that are nearly as busy get in each other's way."""
-        power, largest = power or self.c.blend, functools.reduce(np.maximum, times)
-        total: Column = largest * sum((time / largest) ** power for time in times) ** (1 / power)
-        return total
+    def blend(self, *times: Column | float) -> Column:
+        return overlapped(*times, power=self.costs.blend)
+
+    def packing(self) -> Column:
+        c = self.costs
+        hidden = c.packing_overlap * self.g.dependent_launch
+        return np.maximum(c.packing_launch - hidden, 0) + c.packing * packing_clocks(self)
 
     def k_step(self) -> Column:
         """Clocks in which every block on an SM advances by one k tile."""
-        g, c, (units, latency) = self.g, self.c, self.k_step_parts()
+        g, c, (units, latency) = self.g, self.costs, self.k_step_parts()
         throughput = self.blend(*units.values())
         alone = latency + throughput / np.where(g.stages > 1, self.in_flight, 1)
         serial = c.per_step + c.per_instruction * g.tile[2] * self.size / SECTOR
@@ -183,7 +190,7 @@ class TensorCoreModel(GpuModel):
 
     def k_step_parts(self) -> tuple[dict[str, Column], Column]:
         """Clocks for which one block's k step keeps each unit busy, and for which it waits for loads."""
-        g, c, hardware = self.g, self.c, self.plan.task.hardware
+        g, c, hardware = self.g, self.costs, self.plan.task.hardware
         depth = g.tile[2] * self.size
         covered = [np.maximum(tile, part) for tile, part in zip(g.tile, g.warp_tile, strict=False)]
         warps = g.math_warps * self.together / SCHEDULERS  # for each tensor core
@@ -208,7 +215,7 @@ class TensorCoreModel(GpuModel):
             fetched = fetched + tile_bytes * real * (1 + repeats + evicted * readers) / readers
             copies = copies + self.copy_instructions(phase, refills, warps)
             waits = (g.stages == 1) | (load.vector * self.size < 4)  # where cp.async cannot serve
-            stalls = stalls + waits * refills * np.ceil(phase.sweeps / g.unroll) * self.latency
+            stalls = stalls + waits * refills * np.ceil(phase.sweeps / g.unroll) * self.streaming_latency
 
         share = c.math_share if hardware.peak_needs_later_mma else 0.95
         problem = self.plan.task.problem
@@ -217,6 +224,10 @@ class TensorCoreModel(GpuModel):
         if problem.sums_in_fp16:
             promoted = covered[0] * covered[1] * (g.promote > 0) / np.maximum(g.promote, 1)
             math = math + promoted * self.promotion_clocks() / np.minimum(warps, 1)
+        if problem.in_dtype == FLOAT8:
+            slots = c.per_promotion + c.per_block_scale * self.product.has_block_scales
+            promoted = covered[0] * covered[1] * g.tile[2] / FP8_PROMOTED_EVERY
+            math = math + promoted * slots / (SCHEDULERS * WARP) / warps
         issue = copies * c.per_copy
         # A warp does one thing at a time; only other warps, or prefetch, hide its loads.
         exposed = c.exposed * (reads / SHARED_BYTES_PER_CLOCK / (1 + c.prefetch * g.prefetch) + issue)
@@ -224,15 +235,19 @@ class TensorCoreModel(GpuModel):
         squared = g.squared_chunks * g.math_warps * WARP
         shared = self.shared_traffic(reads + squared * CHUNK, writes) / SHARED_BYTES_PER_CLOCK
         filled = np.minimum(g.blocks / self.together / hardware.sms, 1)
-        fetch = self.blend(writes / c.sm_bytes, fetched * filled / c.l2_bytes, power=c.memory_blend)
+        fetch = overlapped(writes / c.sm_bytes, fetched * filled / c.l2_bytes, power=c.memory_blend)
         units = {"tensor cores": math, "shared memory": shared, "L2": fetch, "copy instructions": issue}
         rate = SCHEDULERS * WARP * np.minimum(warps / 2, 1)  # one warp alone cannot fill a scheduler
         if self.product.quantization:  # each warp along i converts the weights for itself
+            slots = c.per_conversion + c.per_group * (1 + problem.zero_points) / (
+                problem.group_size or np.inf
+            )
             converted = g.tile[1] * g.tile[2] * self.product.terms * covered[0] / g.warp_tile[0]
-            units["conversion"] = converted * CONVERSION_INSTRUCTIONS / rate
+            units["conversion"] = converted * slots / rate
+            units["tensor cores"] = math + c.converting * units["conversion"] / np.maximum(warps, 1)
         if problem.norm:
-            units["sums of squares"] = squared * SQUARING_INSTRUCTIONS / rate
-        return units, np.where(g.stages > 1, (c.refill + self.latency) / self.in_flight, 0) + stalls
+            units["sums of squares"] = squared * c.per_square / rate
+        return units, np.where(g.stages > 1, (c.refill + self.streaming_latency) / self.in_flight, 0) + stalls
 
     def promotion_clocks(self) -> float:
         """For which promoting one fp16 sum keeps an SM from multiplying. It is counted, not fitted."""
@@ -242,13 +257,13 @@ class TensorCoreModel(GpuModel):
         """What a tile's load costs, relative to its size. `in_bounds` is its share within the tensor."""
         # A copy that bypasses L1 writes whole lines, which a padded row straddles.
         straddles = load.bypass_l1 * (load.pitch_bytes != load.row_bytes)
-        overhead: Column = 1 + self.c.straddle * straddles + self.c.through_l1 * (1 - load.bypass_l1)
+        overhead: Column = 1 + self.costs.straddle * straddles + self.costs.through_l1 * (1 - load.bypass_l1)
         return overhead
 
     def copy_instructions(self, phase: LoadPhase, refills: Column, warps: Column) -> Column:
         """That load one operand's k tile, one after another. Each scheduler has `warps`."""
         # An index is worked out once if the copy is unrolled, and on every sweep if not.
-        rolled = 1 + self.c.rolled * (phase.sweeps > self.g.unroll)
+        rolled = 1 + self.costs.rolled * (phase.sweeps > self.g.unroll)
         issued = refills * phase.sweeps * rolled * self.g.threads / WARP
         serial: Column = issued / (SCHEDULERS * np.minimum(warps, 1))
         return serial
@@ -258,19 +273,20 @@ class TensorCoreModel(GpuModel):
         return reads + writes
 
     def epilogue(self) -> Column:
-        g, c, problem = self.g, self.c, self.plan.task.problem
+        g, c, problem = self.g, self.costs, self.plan.task.problem
         sharing = np.where(g.cluster + g.grid_split > 1, g.split, 1)
         outputs = np.minimum(g.tile[0], self.shape[0]) * g.tile[1] / sharing
         work = c.per_output + c.per_store / g.store.vector + c.per_conflict / self.phases.p_staging
-        work = work + self.plan.task.epilogue_instructions
+        work = work + c.per_epilogue * self.plan.task.epilogue_instructions
+        work = work + c.per_input * self.plan.task.elementwise_inputs
         work = work + c.per_rolled_store / (g.unroll * g.store.vector)
         written = outputs * problem.out_dtype.size * np.maximum(SECTOR / g.store.row_bytes, 1) / c.store_bytes
         clocks = self.blend(outputs * work / (np.minimum(g.math_warps, SCHEDULERS) * WARP), written)
-        return clocks + NORM_CLOCKS if problem.norm else clocks
+        return clocks + c.norm if problem.norm else clocks
 
     def reduction(self) -> Column:
         """Of the partial accumulators of split-K or stream-K."""
-        g, c = self.g, self.c
+        g, c = self.g, self.costs
         partials = 4 * g.tile[0] * g.tile[1] / c.reduce_bytes
         sent = np.where(g.cluster > 1, 1 - 1 / g.split, 1) * np.ceil(g.tiles * g.split / self.sms)
         split = c.reduce + g.reuses_slots * c.handshake + partials * sent
@@ -289,7 +305,7 @@ class TensorCoreModel(GpuModel):
         columns, weights = columns * self.widths[1], n * self.widths[1]
         again = np.maximum((rows + columns) * g.tiles / wave - (m + weights) * self.batches, 0) * line
         crowding = min(min(m, weights) * line / (0.5 * hardware.l2_bytes), 1) ** 2
-        traffic = task.bytes * (1 if self.cold else 0.8) + again * crowding * self.c.rereads
-        per_clock = hardware.bandwidth_gbs * 1e3 / hardware.clock_mhz * self.c.dram_share
+        traffic = task.bytes * (1 if self.cold else 0.8) + again * crowding * self.costs.rereads
+        per_clock = hardware.bandwidth_gbs * 1e3 / hardware.clock_mhz * self.costs.dram_share
         clocks: Column = traffic / per_clock
         return clocks

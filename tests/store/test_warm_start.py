@@ -58,6 +58,23 @@ def test_format_1_is_still_read():
     assert error_on_a_new_shape(model) < 0.1
 
 
+def test_trees_correct_only_the_kinds_of_kernel_that_they_saw(tmp_path):
+    plain, ranged, quantized, both = (
+        gemm(32, 256, 512, **x)
+        for x in ({}, {"least_rows": 1}, {"weight_dtype": "int8"}, {"least_rows": 1, "weight_dtype": "int8"})
+    )
+    candidates = random_candidates(ranged, "mma", 40)
+    slower = 3 * np.array(estimates(candidates, cold=False))
+    save_model(train_model(list(map(record_of, candidates, slower))), tmp_path)
+    model = load_model(tmp_path)
+    for task, factor in (ranged, 3), (plain, 1), (quantized, 1), (both, 1):
+        points = random_candidates(task, "mma", 3)
+        corrected, analytic = (np.array(estimates(points, False, x)) for x in (model.features, None))
+        np.testing.assert_allclose(corrected, factor * analytic, rtol=0.01)
+    older = load_model(SAMPLE).families["wmma"]  # whose manifest lists no kinds
+    assert older.knows(plain) and not older.knows(quantized)
+
+
 def test_a_cpus_logs_train_a_model_too(tmp_path):
     task = read_log(ROOT / "tests/data/format_2/records.txt")[0].candidate.task
     candidates = random_candidates(task, "vnni", 50)

@@ -18,7 +18,7 @@ import xgboost
 from heron_tune.config.values import located
 from heron_tune.cost_model.features import Features, features_of
 from heron_tune.cost_model.shape_free import shape_free_columns
-from heron_tune.cost_model.transfer import FamilyModel
+from heron_tune.cost_model.transfer import FamilyModel, kinds_of
 from heron_tune.schedules.errors import InputError, unknown
 from heron_tune.schedules.families import FAMILIES
 from heron_tune.schedules.hardware import Hardware
@@ -73,7 +73,11 @@ def save_model(model: WarmModel, folder: Path) -> None:
         "rows": model.rows,
         "shapes": list(map(str, model.problems)),
         "families": {
-            family: {"features": x.names, "sha256": hashlib.sha256(trees[family]).hexdigest()}
+            family: {
+                "features": x.names,
+                "kinds": sorted(x.kinds),
+                "sha256": hashlib.sha256(trees[family]).hexdigest(),
+            }
             for family, x in model.families.items()
         },
         "winners": [json.loads(record.to_line()) for record in model.winners],
@@ -121,11 +125,11 @@ def _model(fields: dict[str, Any], folder: Path) -> WarmModel:
     winners = [parse_record(json.dumps(x)) for x in fields["winners"]]
     if not winners:
         raise _damaged("it has no winners")
-    families = {name: _family(name, x, folder) for name, x in fields["families"].items()}
+    families = {name: _family(name, x, folder, winners) for name, x in fields["families"].items()}
     return WarmModel(families, winners, fields["rows"])
 
 
-def _family(family: str, fields: dict[str, Any], folder: Path) -> FamilyModel:
+def _family(family: str, fields: dict[str, Any], folder: Path, winners: Sequence[Record]) -> FamilyModel:
     if family not in FAMILIES:
         raise unknown("family", family, FAMILIES)
     path, names = folder / f"{family}.ubj", tuple(map(str, fields["features"]))
@@ -143,7 +147,9 @@ def _family(family: str, fields: dict[str, Any], folder: Path) -> FamilyModel:
         raise _damaged(f"XGBoost {xgboost.__version__} cannot read {path.name}") from None
     if booster.num_features() != len(names):
         raise _damaged(f"it names {len(names)} features, and {path.name} takes {booster.num_features()}")
-    return FamilyModel(names, booster, shape_free_columns)
+    # An older manifest lists no kinds, and the training shapes stand in for them.
+    kinds = fields.get("kinds") or [kind for x in winners for kind in kinds_of(x.candidate.task)]
+    return FamilyModel(names, booster, frozenset(kinds), shape_free_columns)
 
 
 def _damaged(fault: str) -> InputError:

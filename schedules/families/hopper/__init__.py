@@ -11,12 +11,11 @@ from ...geometry import Column, Geometry
 from ...glossary import ACCUMULATOR, COMMON, OUTPUT, PARTIAL, SHARED_TILE, SQUARES, STAGING, Entry
 from ...plan import Plan
 from ...rules import attention as attention_rules
-from ...rules.attention.model import AttentionModel
 from ...rules.tiled import GLOSSARY
 from ...task import Task
 from ..protocol import Family
 from .attention import plan_attention
-from .model import HopperModel
+from .model import HopperAttentionModel, HopperModel
 from .product import plan_product
 
 if TYPE_CHECKING:
@@ -60,11 +59,7 @@ class Hopper(Family):
         return plan_product(task, self.name)
 
     def model(self, plan: Plan, geometry: Geometry[Column], cold: bool) -> AnalyticModel:
-        return (
-            HopperModel(plan, geometry, cold)
-            if plan.product
-            else AttentionModel(plan, geometry, cold, math_share=0.9)
-        )
+        return (HopperModel if plan.product else HopperAttentionModel)(plan, geometry, cold)
 
     def emulated_helpers(self) -> "Helpers":
         from .emulation import HELPERS

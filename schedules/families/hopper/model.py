@@ -1,8 +1,9 @@
-"""The analytic model of the hopper family: the shared one, with TMA in place of threads that copy."""
+"""The analytic models of the hopper family: the shared ones, with TMA in place of threads that copy."""
 
 from ...analytic.phases import LoadPhase
 from ...analytic.tensor_cores import Costs, TensorCoreModel
 from ...geometry import Column, Load
+from ...rules.attention.model import AttentionCosts, AttentionModel
 from .wgmma import PANEL_ROW
 
 
@@ -18,7 +19,8 @@ class HopperModel(TensorCoreModel):
         dram_share=0.824, rereads=0.54, per_barrier=3.3, per_step=268.0, per_instruction=6.31,
         per_copy=120.0, rolled=1.0, exposed=0.08, prefetch=1.0, per_output=4.0, per_store=48.0,
         per_rolled_store=0.118, per_conflict=6.0, store_bytes=8.03, reduce=1390.0, stream=9920.0,
-        reduce_bytes=9.62, blend=4.0, memory_blend=6.47,
+        reduce_bytes=9.62, blend=4.0, memory_blend=6.47, overlap=480.0,
+        per_group=0, converting=0, per_promotion=0, per_block_scale=0, per_input=0,
     )  # fmt: skip
 
     def load_overhead(self, load: Load[Column], in_bounds: Column) -> Column:
@@ -29,3 +31,7 @@ class HopperModel(TensorCoreModel):
 
     def shared_traffic(self, reads: Column, writes: Column) -> Column:
         return reads
+
+
+class HopperAttentionModel(AttentionModel):
+    costs = AttentionCosts()

@@ -14,7 +14,7 @@ from ...geometry import Column, Geometry
 from ...glossary import ACCUMULATOR, FRAGMENTS, SHARED_TILE, STAGING, Entry
 from ...plan import Plan
 from ...rules import attention as attention_rules
-from ...rules.attention.model import AttentionModel
+from ...rules.attention.model import AttentionCosts, AttentionModel
 from ...rules.warp import GLOSSARY, WarpUnit, plan_warp_kernel
 from ...task import Task
 from ..protocol import Family
@@ -39,7 +39,17 @@ class MmaModel(TensorCoreModel):
         per_copy=12.8, rolled=2.44, exposed=0.791, prefetch=4.0, per_output=0.681, per_store=3.0,
         per_rolled_store=191.0, per_conflict=6.0, store_bytes=19.2, reduce=3420.0, stream=3000.0,
         reduce_bytes=6.45, blend=5.81, memory_blend=7.18,
+        per_group=0, converting=0, per_promotion=0, per_block_scale=0, per_input=0,
     )  # fmt: skip
+
+
+class MultistageModel(TensorCoreModel):
+    costs = MmaModel.costs
+
+
+class MmaAttentionModel(AttentionModel):
+    starting_costs = AttentionCosts(math_share=0.6)
+    costs = starting_costs
 
 
 class Mma(Family):
@@ -64,21 +74,23 @@ class Mma(Family):
     def plan(self, task: Task) -> Plan:
         if task.problem.op == "attention" and (attention := attention_of(task.problem)):
             return plan_attention(task, self.name, attention)
-        if task.problem.extensions or len(reduction_of(task.problem).terms) > 1:
+        if _is_multistage(task):
             return plan_multistage_kernel(task, self.name)
         return plan_warp_kernel(task, self.name, UNIT)
 
     def model(self, plan: Plan, geometry: Geometry[Column], cold: bool) -> AnalyticModel:
-        return (
-            MmaModel(plan, geometry, cold)
-            if plan.product
-            else AttentionModel(plan, geometry, cold, math_share=0.6)
-        )
+        if not plan.product:
+            return MmaAttentionModel(plan, geometry, cold)
+        return (MultistageModel if _is_multistage(plan.task) else MmaModel)(plan, geometry, cold)
 
     def emulated_helpers(self) -> "Helpers":
         from .emulation import HELPERS
 
         return HELPERS
+
+
+def _is_multistage(task: Task) -> bool:
+    return bool(task.problem.extensions) or len(reduction_of(task.problem).terms) > 1
 
 
 FAMILY = Mma()

@@ -1,23 +1,38 @@
-"""The analytic model of the simt family, in SM clocks. Its constants are round, and are not fitted."""
+"""The analytic model of the simt family, in SM clocks."""
+
+from dataclasses import dataclass
 
 import numpy as np
 
-from ...analytic.gpu import LAUNCH, PER_ACCESS, PER_THREAD, GpuModel, overlapped
+from ...analytic.gpu import PER_ACCESS, PER_THREAD, GpuCosts, GpuModel, overlapped
 from ...geometry import Column
 from ...hardware import LINE, SCHEDULERS, WARP
 
-PER_BLOCK = 40  # for an SM to start one
-PER_STEP = 12  # instructions
-PER_SHUFFLE, PER_BARRIER, PER_SPLIT = 30, 120, 2500
+
+@dataclass(frozen=True)
+class SimtCosts(GpuCosts):
+    per_block: float = 40  # for an SM to start one
+    per_shuffle: float = 30
+    per_barrier: float = 120
+    per_split: float = 2500
+    per_line: float = 1  # of L1, that a warp's access touches
+    per_thread: float = PER_THREAD  # instructions, as are the next three
+    per_access: float = PER_ACCESS
+    per_step: float = 12
+    per_term: float = 1
+    blend: float = 2  # how sharply the busiest unit dominates: the p of a p-norm
 
 
 class SimtModel(GpuModel):
+    starting_costs: SimtCosts = SimtCosts()
+    costs: SimtCosts = SimtCosts()
+
     def clocks(self) -> Column:
         launch, *others = self.demand_clocks().values()
-        return launch + overlapped(*others)
+        return launch + overlapped(*others, power=self.costs.blend)
 
     def demand_clocks(self) -> dict[str, Column]:
-        g, task = self.g, self.plan.task
+        g, c, task = self.g, self.costs, self.plan.task
         outputs, terms = g.warp_tile[0] * g.warp_tile[1], len(self.plan.reduction.terms)
         lanes = g.threads * g.warp_tile[1] / g.tile[1]
         blocks = np.ceil(g.blocks / task.hardware.sms)  # on the busiest SM
@@ -29,16 +44,22 @@ class SimtModel(GpuModel):
         stores, shuffles = outputs / g.store.vector, np.log2(lanes) * outputs * terms
         epilogue = 2 + task.epilogue_instructions
 
-        step = PER_STEP + PER_ACCESS * sum(loads) + sum(held) + outputs * terms * g.tile[2] / lanes
-        thread = PER_THREAD + g.k_steps * step + 2 * shuffles + outputs * epilogue + PER_ACCESS * stores
-        reduction = PER_SHUFFLE * np.log2(lanes) + PER_BARRIER * (lanes > WARP) + PER_SPLIT * (g.split > 1)
+        step = (
+            c.per_step
+            + c.per_access * sum(loads)
+            + c.per_term * (sum(held) + outputs * terms * g.tile[2] / lanes)
+        )
+        thread = c.per_thread + g.k_steps * step + 2 * shuffles + outputs * epilogue + c.per_access * stores
+        reduction = (
+            c.per_shuffle * np.log2(lanes) + c.per_barrier * (lanes > WARP) + c.per_split * (g.split > 1)
+        )
+        written = stores * _lines(g.store.row_bytes, 1) / np.minimum(lanes, WARP)
         busy = np.minimum(g.blocks / task.hardware.sms, 1)
         return {
-            "launch": LAUNCH + PER_BLOCK * blocks,
+            "launch": c.launch + c.per_block * blocks,
             "load latency": waves * (g.k_steps * self.streaming_latency + reduction + thread),
             "instructions": thread * np.ceil(warps / SCHEDULERS),
-            "L1": warps
-            * (g.k_steps * lines + stores * _lines(g.store.row_bytes, 1) / np.minimum(lanes, WARP)),
+            "L1": c.per_line * warps * (g.k_steps * lines + written),
             "memory": self.streaming_clocks(task.bytes) / np.minimum(2 * busy, 1),
         }
 

@@ -27,7 +27,7 @@ class WmmaModel(TensorCoreModel):
         dram_share=0.823, rereads=0.5, per_barrier=31.9, per_step=25.1, per_instruction=67.8, per_copy=7.54,
         rolled=1.32, exposed=0.802, prefetch=4.0, per_output=0.731, per_store=3.52, per_rolled_store=355.0,
         per_conflict=6.0, store_bytes=43.4, reduce=3000.0, stream=3000.0, reduce_bytes=20.0, blend=1.89,
-        memory_blend=22.4,
+        memory_blend=22.4, per_promotion=0, per_input=0,
     )  # fmt: skip
 
     def promotion_clocks(self) -> float:

@@ -1,22 +1,33 @@
-"""The analytic model of a chain of row reductions, in SM clocks. Its constants are round, and not fitted."""
+"""The analytic model of a chain of row reductions, in SM clocks."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from ....analytic.gpu import HIT, L2_BYTES, LAUNCH, PER_ACCESS, PER_THREAD, GpuModel, overlapped
+from ....analytic.gpu import PER_ACCESS, PER_THREAD, GpuCosts, GpuModel, overlapped
 from ....dag.chain import chain_of
 from ....geometry import Column, Geometry, T
 from ....hardware import LINE, SCHEDULERS, WARP
-from ..model import PER_BARRIER, PER_SHUFFLE
 
-PER_TERM, PER_RESULT = 3, 3  # instructions, for each column
-PER_BLOCK = 150  # between the starts of two on one SM
-LONE_ISSUE = 2.5  # between the instructions of a warp that has its scheduler to itself
-PER_EXCHANGE, CLUSTER_LAUNCH = 500, 600  # of totals across a cluster, and to place one
-NARROW_LOSS = 0.05  # of memory's bandwidth, each time that loads are halved
-SM_BYTES = 2 * L2_BYTES  # in a clock, that one SM can move while others are idle
-OVERLAPPED_LAUNCH = 0.5  # the share of a launch that dependent launch hides
+
+@dataclass(frozen=True)
+class RowCosts(GpuCosts):
+    overlapped_launch: float = 0.5  # the share of a launch that dependent launch hides
+    cluster_launch: float = 600
+    per_block: float = 150  # between the starts of two on one SM
+    per_shuffle: float = 30
+    per_barrier: float = 120
+    per_exchange: float = 500  # of totals across a cluster
+    per_line: float = 1  # of L1, that a warp's access touches
+    per_thread: float = PER_THREAD  # instructions, as are the next three
+    per_access: float = PER_ACCESS
+    per_term: float = 3  # for each column
+    per_result: float = 3
+    lone_issue: float = 2.5  # between the instructions of a warp that has its scheduler to itself
+    late_load: float = 500  # of weights that are not prefetched
+    narrow_loss: float = 0.05  # of memory's bandwidth, each time that loads are halved
+    sm_bytes: float = 48  # in a clock, that one SM can move while others are idle
+    blend: float = 2  # how sharply the busiest unit dominates: the p of a p-norm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,13 +42,15 @@ class RowGeometry(Geometry[T]):
 
 class RowModel(GpuModel):
     g: RowGeometry[Column]
+    starting_costs: RowCosts = RowCosts()
+    costs: RowCosts = RowCosts()
 
     def clocks(self) -> Column:
         launch, *others = self.demand_clocks().values()
-        return launch + overlapped(*others)
+        return launch + overlapped(*others, power=self.costs.blend)
 
     def demand_clocks(self) -> dict[str, Column]:
-        g, task, chain = self.g, self.plan.task, chain_of(self.plan.task.problem)
+        g, c, task, chain = self.g, self.costs, self.plan.task, chain_of(self.plan.task.problem)
         blocks = np.ceil(g.blocks / task.hardware.sms)  # on the busiest SM
         warps, waves = blocks * g.math_warps, np.ceil(blocks / self.phases.blocks_per_sm)
         passes, (row, weights) = len(chain.passes), g.loads
@@ -49,29 +62,30 @@ class RowModel(GpuModel):
             g.k_steps * (sweeps * row.elements / row.vector + weights.elements / weights.vector) / g.threads
         )
         stores = columns / g.store.vector if chain.keeps_columns else 1
-        arithmetic = PER_TERM * len(chain.reductions) + sweeps + PER_RESULT + task.epilogue_instructions
+        arithmetic = c.per_term * len(chain.reductions) + sweeps + c.per_result + task.epilogue_instructions
         shuffles = np.log2(np.minimum(g.lanes, WARP)) + np.log2(np.maximum(g.lanes * g.split / WARP, 1))
         instructions = (
-            PER_THREAD
+            c.per_thread
             + columns * arithmetic
-            + PER_ACCESS * (loads + stores + shuffles * len(chain.reductions))
+            + c.per_access * (loads + stores + shuffles * len(chain.reductions))
         )
-        exchange = np.where(g.split > 1, PER_EXCHANGE, PER_BARRIER * (g.lanes > WARP))
+        exchange = np.where(g.split > 1, c.per_exchange, c.per_barrier * (g.lanes > WARP))
         late_loads = (weights.elements > 0) * (1 - g.prefetch)
-        waits = g.k_steps * (self.streaming_latency + HIT * (sweeps - 1)) + HIT * late_loads
+        waits = g.k_steps * (self.streaming_latency + c.latency * (sweeps - 1)) + c.late_load * late_loads
 
         lines = np.maximum(WARP / g.lanes, 1) * np.ceil(np.minimum(g.lanes, WARP) * row.pitch_bytes / LINE)
         traffic = task.bytes * (sweeps + 1) / 2
         # A block loads, computes and stores in turn, so only other blocks can keep its SM busy meanwhile.
-        life = waits + passes * (PER_SHUFFLE * shuffles + exchange) + traffic / g.blocks / SM_BYTES
-        life += instructions * np.maximum(g.math_warps / SCHEDULERS, LONE_ISSUE)
+        life = waits + passes * (c.per_shuffle * shuffles + exchange) + traffic / g.blocks / c.sm_bytes
+        life = life + instructions * np.maximum(g.math_warps / SCHEDULERS, c.lone_issue)
         return {
-            "launch": LAUNCH * (1 - OVERLAPPED_LAUNCH * g.dependent_launch) + CLUSTER_LAUNCH * (g.split > 1),
-            "block starts": PER_BLOCK * blocks,
+            "launch": c.launch * (1 - c.overlapped_launch * g.dependent_launch)
+            + c.cluster_launch * (g.split > 1),
+            "block starts": c.per_block * blocks,
             "load latency": waves * life,
             "instructions": instructions * np.ceil(warps / SCHEDULERS),
-            "L1": warps * (loads + stores) * lines,
-            "L2": traffic / g.blocks * blocks / SM_BYTES,
+            "L1": c.per_line * warps * (loads + stores) * lines,
+            "L2": traffic / g.blocks * blocks / c.sm_bytes,
             "memory": self.streaming_clocks(task.bytes)
-            * (1 - NARROW_LOSS * np.log2(self.phases.load_a.p_load)),
+            * (1 - c.narrow_loss * np.log2(self.phases.load_a.p_load)),
         }
