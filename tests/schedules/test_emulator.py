@@ -87,7 +87,7 @@ def test_a_deep_product_of_many_slices_is_checked_on_a_small_one():
 
 def test_partials_wait_until_the_slots_that_receive_them_are_idle():
     plan = plan_for(gemm(64, 1024, 64), "hopper")
-    pins = SMALL | {"split": 2, "panels": 1, "stages": 2, "consumers": 1}
+    pins = SMALL | {"split": 2, "panels": 1, "stages": 2, "consumers": 1, "slots": 0}
     own, reused = (plan.lower(config_with(plan, reuse_slots=x, **pins)) for x in (0, 1))
     assert reused.launches[0].shared_bytes < own.launches[0].shared_bytes - 16000
     assert is_correct("hopper", reused)
