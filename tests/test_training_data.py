@@ -68,20 +68,24 @@ def collected(monkeypatch):
 
     def collected(device):
         jobs, log = iter([Job(gemm(320, 448, 704), "cold", "", 0)]), io.StringIO()
-        collector = collect.Collector(device, jobs, log, time.monotonic() + 600, 600)
+        teacher = collect.Teacher(worker := SimpleNamespace(call=lambda _, function, *args: function(*args)))
         with pytest.raises(StopIteration):
-            collector.work(SimpleNamespace(call=lambda _, function, *args: function(*args)))
-        return list(map(parse_record, log.getvalue().splitlines()))
+            collect.Collector(device, teacher, jobs, log, time.monotonic() + 600, 600).work(worker)
+        teacher.tell([]).result()  # it has then learned all that it was told before
+        return list(map(parse_record, log.getvalue().splitlines())), teacher.lessons["cold"]
 
     return collected
 
 
 def test_each_kernel_is_logged_in_both_cache_modes_and_a_rival_family_gets_a_round(collected):
-    records = collected(collect.Estimates())
+    records, lessons = collected(collect.Estimates())
     warm, cold = records[::2], records[1::2]
     assert all(x.candidate == y.candidate and x.seconds < y.seconds for x, y in zip(warm, cold, strict=True))
     assert {(x.cache, x.source) for x in cold} == {("cold", "estimated")}
     assert len({json.dumps(x.candidate.config) for x in cold}) == len(cold) >= 30
+    assert [x.seconds for x in lessons.winners] == [
+        min(x.seconds for x in cold)
+    ] and "hopper" in lessons.priors
     families = [x.candidate.family for x in cold]
     assert (
         families[0] == "hopper" != families[10] in [x.family for x in plans_for(gemm(320, 448, 704), "auto")]
@@ -91,7 +95,7 @@ def test_each_kernel_is_logged_in_both_cache_modes_and_a_rival_family_gets_a_rou
 def test_a_problem_whose_kernels_fail_is_given_up(collected, capsys):
     device = collect.Estimates()
     device.measure = lambda *_: {"warm": WRONG, "cold": WRONG}
-    assert [x.failure for x in collected(device)] == [WRONG.failure] * 4
+    assert [x.failure for x in collected(device)[0]] == [WRONG.failure] * 4
     assert "given up, as kernels fail: 7 outputs are wrong" in capsys.readouterr().err
 
 

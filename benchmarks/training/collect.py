@@ -10,8 +10,9 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TextIO
 
@@ -95,56 +96,84 @@ class Gpu:
             self.busy_seconds += time.monotonic() - start
 
 
+class Teacher:
+    """Keeps the lessons up to date in the background, so that no search waits for it."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.lessons = dict.fromkeys(timing.CACHES, searching.Lessons())
+        self._worker, self._thread = worker, ThreadPoolExecutor(1)
+
+    def tell(self, records: Sequence[Record]) -> Future[None]:
+        return self._thread.submit(self._learn, [x for x in records if x.seconds])
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        self._worker.close()
+
+    def _learn(self, records: Sequence[Record]) -> None:
+        for cache, lessons in self.lessons.items():
+            try:
+                if own := [x for x in records if x.cache == cache]:
+                    self.lessons[cache] = self._worker.call(ROUND_TIMEOUT, searching.learn, lessons, own)
+            except FAULTS as error:
+                print(f"Nothing was learned from {records[0].problem}: {error}", file=sys.stderr, flush=True)
+
+
+@dataclass
 class Collector:
-    def __init__(
-        self, device: Gpu | Estimates, jobs: Iterator[Job], log: TextIO, end: float, each: float
-    ) -> None:
-        self._device, self._jobs, self._log, self._end, self._each = device, jobs, log, end, each
-        self._lock = threading.Lock()
-        self.trials, self.winners = 0, list[Record]()
+    device: Gpu | Estimates
+    teacher: Teacher
+    jobs: Iterator[Job]
+    log: TextIO
+    end: float  # by `time.monotonic`
+    each: float  # seconds
+    kernels: int = 0
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def work(self, worker: Worker) -> None:
         """One problem after another, until the time is up. A fault costs only the rest of its problem."""
         worker.call(START_TIMEOUT, searching.start)
-        while self._end - time.monotonic() > SHORTEST_JOB * self._each:
+        while self.end - time.monotonic() > SHORTEST_JOB * self.each:
             with self._lock:
-                job = next(self._jobs)
+                job = next(self.jobs)
+            records: list[Record] = []
             with tempfile.NamedTemporaryFile() as data:
                 try:
-                    self._tune(worker, job, Path(data.name))
+                    records.extend(self._trials(worker, job, Path(data.name)))
                 except FAULTS as error:
                     print(f"{job.task.problem}: {error}", file=sys.stderr, flush=True)
-                self._device.release(job.task)
+                self.device.release(job.task)
+            if timed := [x for x in records if x.seconds and x.cache == job.cache]:
+                self.teacher.tell(records)
+                best = min(timed, key=lambda x: x.seconds or 0)
+                print(
+                    f"{job.task.problem}: {len(timed)} kernels, {best.candidate.family}, "
+                    f"{(best.seconds or 0) * 1e6:.1f} us {best.source}, {job.cache}",
+                    flush=True,
+                )
 
-    def _tune(self, worker: Worker, job: Job, data: Path) -> None:
-        deadline = min(time.monotonic() + self._each, self._end)
-        worker.call(ROUND_TIMEOUT, searching.begin, job, [*self.winners], data)
-        records: list[Record] = []
-        told = 0
-        while time.monotonic() < deadline and len(records) < MOST_TRIALS:
-            news, told = [(x.candidate, x.seconds) for x in records[told:]], len(records)
-            if not (built := worker.call(ROUND_TIMEOUT, searching.next_round, news, deadline)):
-                break
+    def _trials(self, worker: Worker, job: Job, data: Path) -> Iterator[Record]:
+        deadline = min(time.monotonic() + self.each, self.end)
+        worker.call(ROUND_TIMEOUT, searching.begin, job, self.teacher.lessons[job.cache], data)
+        last_round: list[Record] = []
+        tried = failed = 0
+        while time.monotonic() < deadline and tried < MOST_TRIALS:
+            if not (built := worker.call(ROUND_TIMEOUT, searching.next_round, last_round, deadline)):
+                return
+            last_round, tried = [], tried + len(built)
             for candidate, space, kernel in built:
-                records.append(self._trial(candidate, space, data, kernel)[job.cache])
-                if len(failures := [x.failure for x in records if x.failure]) == MOST_FAILURES:
-                    raise JobError(f"given up, as kernels fail: {failures[-1].message}")
-        if timed := [x for x in records if x.seconds]:
-            best = min(timed, key=lambda x: x.seconds or 0)
-            self.winners.append(best)
-            print(
-                f"{job.task.problem}: {len(records)} trials, {best.candidate.family}, "
-                f"{(best.seconds or 0) * 1e6:.1f} us {best.source}, {job.cache}",
-                flush=True,
-            )
+                records = self._logged(candidate, space, self.device.measure(candidate, data, kernel))
+                yield from records.values()
+                last_round.append(records[job.cache])
+                if (failure := records[job.cache].failure) and (failed := failed + 1) == MOST_FAILURES:
+                    raise JobError(f"given up, as kernels fail: {failure.message}")
 
-    def _trial(self, candidate: Candidate, space: str, data: Path, kernel: Kernel) -> dict[str, Record]:
-        outcomes = self._device.measure(candidate, data, kernel)
-        records = {x: Record.of(candidate, y, space, x, self._device.source) for x, y in outcomes.items()}
+    def _logged(self, candidate: Candidate, space: str, outcomes: dict[str, Outcome]) -> dict[str, Record]:
+        records = {x: Record.of(candidate, y, space, x, self.device.source) for x, y in outcomes.items()}
         with self._lock:
-            self._log.write("".join(x.to_line() for x in records.values()))
-            self._log.flush()
-            self.trials += 1
+            self.log.write("".join(x.to_line() for x in records.values()))
+            self.log.flush()
+            self.kernels += 1
         return records
 
 
@@ -169,12 +198,14 @@ def main() -> int:
         workers = [Worker(searching.__name__, _ENVIRONMENT) for _ in range(arguments.workers)]
         for worker in workers:
             stack.callback(worker.close)
+        teacher = Teacher(Worker(searching.__name__, _ENVIRONMENT))
+        stack.callback(teacher.close)
         jobs = drawn_jobs(arguments.seed, device.hardware)
-        collector = Collector(device, jobs, log, started + arguments.seconds, arguments.each)
+        collector = Collector(device, teacher, jobs, log, started + arguments.seconds, arguments.each)
         list(threads.map(collector.work, workers))
     seconds = time.monotonic() - started
     print(
-        f"{collector.trials} kernels of {len(collector.winners)} problems in {seconds:.0f} s, for the "
+        f"{collector.kernels} kernels in {seconds:.0f} s, for the "
         f"{device.hardware.name}. The GPU's worker was busy for {device.busy_seconds:.0f} s."
     )
     return 0
