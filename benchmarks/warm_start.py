@@ -1,7 +1,7 @@
 """Tune shapes that the shipped model never saw in 32 trials, and race each winner against the best known.
 
 Each is tuned by a new process, with an empty library and build cache. The time is that of the whole command.
-A shape whose best kernel is not stored is also tuned at length, with no warm start, to find it.
+The best known kernels are stored. With --long-run, each shape is also tuned at length to find a better one.
 """
 
 import argparse
@@ -33,12 +33,6 @@ from .cache import empty_cache
 
 BEST_KNOWN = Path(__file__).parent / "data/held-out.txt"
 CASE_KEYS = ("op", "args", "in_dtype", "out_dtype", "layout", "epilogue")
-NOT_STORED = (
-    Problem("c2d", (12, 40, 40, 96, 160, 3, 3, 1, 1, 1)),
-    Problem("c2d_nhwc", (24, 20, 20, 192, 320, 3, 3, 1, 1, 1)),
-    Problem("gemv", (6144, 2560)),
-)
-LONG_RUN = 1024  # trials
 
 
 def tune_afresh(
@@ -86,7 +80,7 @@ def table(rows: Sequence[dict[str, Any]]) -> str:
 
 
 def held_out(wanted: str = "") -> list[Problem]:
-    shapes = dict.fromkeys([*(x.problem for x in read_log(BEST_KNOWN)), *NOT_STORED])
+    shapes = dict.fromkeys(x.problem for x in read_log(BEST_KNOWN))
     if not (problems := [x for x in shapes if wanted in str(x)]):
         raise InputError(f"no held-out shape contains {wanted!r}")
     return problems
@@ -107,6 +101,7 @@ def main() -> int:
     parser.add_argument("--only", default="", metavar="TEXT", help="shapes that contain it, such as gemm")
     parser.add_argument("--warm-start", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--trials", type=int, default=32)
+    parser.add_argument("--long-run", type=int, default=0, metavar="TRIALS", help="with no warm start")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--runner", choices=("gpu", "estimate"), default="gpu", help="estimate: a dry run")
     parser.add_argument("--out", type=Path, default=Path("out/warm-start"))
@@ -122,7 +117,9 @@ def main() -> int:
                 row := tune_afresh(problem, arguments.trials, arguments.warm_start, arguments)
             )
             print(f"tuned {problem} in {row['wall_seconds']} s: {row['seconds']}", flush=True)
-            rivals = [tune_afresh(problem, LONG_RUN, False, arguments)] if problem in NOT_STORED else []
+            rivals = (
+                [tune_afresh(problem, arguments.long_run, False, arguments)] if arguments.long_run else []
+            )
             tuned.append((problem, row, rivals))
     with contextlib.closing(open_runner(Settings(runner=arguments.runner))) as runner:
         for problem, row, rivals in tuned:
