@@ -19,7 +19,7 @@ from heron_tune.cost_model.transfer import SharedModel
 from heron_tune.measure.runner import NetworkRunner, Runner, mixing
 from heron_tune.result import Result
 from heron_tune.schedules.analytic import roofline_seconds
-from heron_tune.schedules.errors import JobError
+from heron_tune.schedules.errors import HeronTuneError, JobError
 from heron_tune.schedules.task import Task
 from heron_tune.search.similarity import nearest_first
 from heron_tune.store.library import Library
@@ -104,7 +104,7 @@ class NetworkTuner:
         self._nearest = dict(zip(self._tasks, nearest_first(self._tasks), strict=True))
         self._layers: dict[Task, Layer] = {}  # opened and not failed, in the order of their last round
         self._out, self._folders = OutputFolder(self._settings.out), contextlib.ExitStack()
-        self._errors: list[JobError] = []
+        self._errors: list[HeronTuneError] = []
         self._new_trials, self._lookahead = 0, LOOKAHEAD * runner.appetite
         self._starved = False  # whether the runner ran short of trials during the last round's search
         self._shared = SharedModel(self._settings.cold, training_for(self._settings, runner), warm.features)
@@ -145,7 +145,8 @@ class NetworkTuner:
         without_kernel = [layer for layer in unfinished if not layer.tuner.best and not layer.tuner.pending]
         ready = [layer for layer in unfinished if layer.tuner.best and not layer.tuner.awaits_small_round]
         if chosen := without_kernel[0] if without_kernel else self._next_layer(ready):
-            self._start_round(chosen, round_size(self._settings, self._runner))
+            with self._dropping_on_failure(chosen.tuner.task, chosen.cases):
+                self._start_round(chosen, round_size(self._settings, self._runner))
         return chosen is not None
 
     def _next_layer(self, layers: list[Layer]) -> Layer | None:
@@ -163,21 +164,22 @@ class NetworkTuner:
             whole.folder = whole.folder or self._open_folder(whole.cases)
         folder = ranges[0].folder if ranges and ranges[0].folder else self._open_folder(cases)
         self._out.expect(task.problem, folder.log_path)
-        tuner = CaseTuner(
-            cases[0],
-            settings,
-            self._runner,
-            folder,
-            self._observer,
-            shared=self._shared,
-            library=Library(),
-            warm=self._warm,
-        )
-        self._layers[task] = layer = Layer(
-            cases, tuner, settings.cold, sum(x.weight_of(task) for x in ranges)
-        )
-        self._judge_convergence(layer)
-        self._start_first_round(layer)
+        with self._dropping_on_failure(task, cases):
+            tuner = CaseTuner(
+                cases[0],
+                settings,
+                self._runner,
+                folder,
+                self._observer,
+                shared=self._shared,
+                library=Library(),
+                warm=self._warm,
+            )
+            self._layers[task] = layer = Layer(
+                cases, tuner, settings.cold, sum(x.weight_of(task) for x in ranges)
+            )
+            self._judge_convergence(layer)
+            self._start_first_round(layer)
         self._release_idle_layers()
 
     def _open_folder(self, cases: Sequence[Case]) -> CaseFolder:
@@ -228,7 +230,7 @@ class NetworkTuner:
         waited = time.monotonic() - start
         advanced = [layer for layer in self._layers.values() if not done.isdisjoint(layer.tuner.pending)]
         for layer in advanced:
-            with self._dropping_on_failure(layer):
+            with self._dropping_on_failure(layer.tuner.task, layer.cases):
                 layer.tuner.collect(done, waited / len(advanced))
             self._judge_convergence(layer)
 
@@ -242,7 +244,8 @@ class NetworkTuner:
         turns = [min(len(x.pieces), MOST_KERNELS) for x in ranges]
         for place, layer in enumerate(layers, 1):
             self._announce(f"finals, {place} of {len(layers) + len(ranges)}")
-            with self._finals_turn(sum(turns), len(layers) - place), self._dropping_on_failure(layer):
+            turn_of_layer = self._finals_turn(sum(turns), len(layers) - place)
+            with turn_of_layer, self._dropping_on_failure(layer.tuner.task, layer.cases):
                 layer.finish()
         for place, whole in enumerate(ranges, 1):
             self._announce(f"finals, {len(layers) + place} of {len(layers) + len(ranges)}")
@@ -269,16 +272,18 @@ class NetworkTuner:
         return [self._layers[x].tuner for x in whole.pieces if x in self._layers]
 
     @contextlib.contextmanager
-    def _dropping_on_failure(self, layer: Layer) -> Iterator[None]:
+    def _dropping_on_failure(self, task: Task, cases: Sequence[Case]) -> Iterator[None]:
         """A layer that fails is left out, and its error is kept for the end of the run."""
         try:
             yield
-        except JobError as error:
-            if self._errors and not any(x.tuner.best for x in self._layers.values()):
+        except HeronTuneError as error:
+            has_success = any(x.tuner.best for x in self._layers.values())
+            if isinstance(error, JobError) and self._errors and not has_success:
                 raise  # after two failures and no success, the machine is at fault
-            logger.warning("Case %r is left out: %s", layer.cases[0].name, error)
+            logger.warning("Case %r is left out: %s", cases[0].name, error)
             self._errors.append(error)
-            self._layers.pop(layer.tuner.task).tuner.release_resources()
+            if layer := self._layers.pop(task, None):
+                layer.tuner.release_resources()
 
     def _keep_best_so_far(self) -> None:
         """After an interruption, each layer reports its best trial with no final timing."""

@@ -121,11 +121,8 @@ class Contraction:
 
 
 def product_of(problem: Problem, dtype: DType) -> Contraction:
-    """With B's packed layout and any block scales, which a DAG spells out only as arithmetic.
-
-    A folded norm is left out, as a rule scales the sums before the epilogue sees them.
-    """
-    reduction = reduction_of(dataclasses.replace(problem, norm=""))
+    """With B's packed layout and any block scales, which a DAG spells out only as arithmetic."""
+    reduction = reduction_of(problem)
     if problem.scales == "block":  # they are the last factor of the term, and a rule applies them
         reduction = dataclasses.replace(reduction, terms=tuple(x.a for x in reduction.terms))
     product = contraction_in(reduction, dtype)

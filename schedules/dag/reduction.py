@@ -59,7 +59,8 @@ class Reduction:
 
 @functools.lru_cache(maxsize=256)
 def reduction_of(problem: Problem) -> Reduction:
-    operator = operator_of(problem)
+    """A folded norm is left out, as a rule scales the sums before the epilogue sees them."""
+    operator = operator_of(problem := replace(problem, norm=""))
     if operator.is_chain:
         raise InputError(f"{problem.op} reduces rows and has no product for tensor cores; try --family simt")
     inputs = {

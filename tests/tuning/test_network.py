@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from heron_tune import JobError
+from heron_tune import InputError, JobError
 from heron_tune.config import load_workload
 from heron_tune.store.logs import CaseFolder, read_log
 from heron_tune.trial import Outcome
@@ -146,6 +146,32 @@ def test_a_case_with_no_kernel_fails_the_run_only_after_the_others_are_done(tune
     with pytest.raises(JobError, match=r"every kernel for gemm \[256, 256, 256\]"):
         tune(runner, (A, 1), (B, 1), observer=(observer := Listener()))
     assert [(x.name, x.trials) for x in observer.results] == [("L1", 40)]
+
+
+@pytest.mark.parametrize("step", ["__init__", "start_round"])
+def test_cases_that_cannot_be_searched_cost_no_other_its_kernel(tune, monkeypatch, step):
+    as_usual = getattr(network.CaseTuner, step)
+
+    def refuse(self, *arguments, **keywords):
+        as_usual(self, *arguments, **keywords)
+        if self.task.problem.args != C:
+            raise InputError("no rule fits")
+
+    monkeypatch.setattr(network.CaseTuner, step, refuse)
+    with pytest.raises(InputError, match="no rule fits"):
+        tune(Scripted(), (A, 1), (B, 1), (C, 1), observer=(observer := Listener()), max_trials=4)
+    assert [x.name for x in observer.results] == ["L2"]
+
+
+def test_products_with_a_folded_norm_are_tuned_under_the_warm_start_and_the_shared_model(tmp_path):
+    cases = {
+        op: {"op": op, "args": [16, 256, 256], "norm": "rms", "count": 2} for op in ("gemm", "dual_gemm")
+    }
+    settings = {"out_name": tmp_path, "family": "hopper", "max_trials": 16}
+    results = tune_workload(
+        load_workload({"cases": cases}, settings), Scripted(), Observer(), time.monotonic()
+    )
+    assert [(x.name, x.trials) for x in results] == [("gemm", 16), ("dual_gemm", 16)]
 
 
 def test_a_machine_on_which_nothing_builds_stops_the_run_early(tune):
