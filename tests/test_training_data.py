@@ -15,6 +15,7 @@ from benchmarks import calibrate
 from benchmarks.reserved import twin_of
 from benchmarks.training import collect, searching
 from benchmarks.training.problems import KINDS, Job, drawn_jobs
+from heron_tune.cost_model.transfer import kinds_of
 from heron_tune.schedules.families import plans_for
 from heron_tune.schedules.hardware import preset
 from heron_tune.schedules.ops.problem import Problem
@@ -56,7 +57,10 @@ def test_a_seed_draws_the_same_problems_of_every_kind():
     problems = {x.task.problem for x in first}
     assert len(problems) == 100 and not any(map(twin_of, problems))
     assert {x.op for x in problems} >= {"gemm", "c2d", "c2d_ohwi", "dual_gemm", "grouped_gemm", "attention"}
-    assert len({name for x in problems for name in x.extensions}) == 6
+    assert {kind for x in first for kind in kinds_of(x.task)} == {
+        *("plain product", "a range of M", "quantised weights", "block scales", "a folded norm", "experts"),
+        *("several sums", "attention", "chain"),
+    }
 
 
 @pytest.fixture
