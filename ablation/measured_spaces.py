@@ -90,6 +90,7 @@ EXHAUSTIVE = {
             "stream_k": (0,),
             "grid_split": (0,),
             "reuse_slots": (0,),
+            "whole_rows": (0,),
             "swap": (0,),
             "?.shared.multicast": (1, 2),
             "?.shared.evict_first": (0,),

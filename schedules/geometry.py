@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from .hardware import LINE
 from .space import Term, Values
 
 Column: TypeAlias = NDArray[np.float64]  # one value for each point of a batch
@@ -18,6 +19,7 @@ T = TypeVar("T", covariant=True)  # Term or Column
 # Defaults are always terms, which mypy cannot know.
 _ZERO: Any = 0
 _ONE: Any = 1
+_LINE: Any = LINE
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Load(Generic[T]):
     multicast: T = _ONE  # blocks that one load serves
     evict_first: T = _ZERO
     bypass_l1: T = _ZERO
+    alignment: T = _LINE  # bytes, of its rows in global memory, up to a line
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Store(Generic[T]):
     vector: T  # elements that one thread writes at a time
     row_bytes: T  # contiguous in global memory
     pitch_bytes: T = _ZERO  # of the staging buffer; 0 where banks cannot conflict
+    alignment: T = _LINE  # bytes, of the output's rows, up to a line
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,8 @@ class Geometry(Generic[T]):
             *self.warp_tile,
             *cluster,
             self.ping_pong,
-            self.stream_k + 2 * self.grid_split,
+            self.stream_k,
+            self.grid_split,
         ]
 
 

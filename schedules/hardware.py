@@ -46,6 +46,11 @@ class Hardware:
         return self.l2_bytes
 
     @property
+    def clustered_sms(self) -> int:
+        """That clusters of over two blocks can fill, as each lies within one GPC. Cards differ a little."""
+        return self.sms * 10 // 11
+
+    @property
     def peak_needs_later_mma(self) -> bool:
         """Whether only wgmma or tcgen05 reaches its peak. sm_120 has neither."""
         return 90 <= self.capability < 120

@@ -43,8 +43,8 @@ class Export:
     @classmethod
     def of(cls, candidate: Candidate, kernel: Kernel) -> "Export":
         task = candidate.task
-        # With these knobs, blocks wait for each other, so all must be resident at once.
-        waits = any(x for name, x in candidate.config.items() if name.endswith((".stream_k", ".grid_split")))
+        # With stream-K, blocks wait for each other, so all must be resident at once.
+        waits = any(value for name, value in candidate.config.items() if name.endswith(".stream_k"))
         tensors = tuple(dataclasses.replace(x, spread=Tensor.spread) for x in task.tensors)
         rows, keys = (x or range(0) for x in (task.problem.rows, task.problem.keys))
         problem, sms = str(task.problem), task.hardware.sms if waits else 1

@@ -22,7 +22,6 @@ from .phases import LoadPhase
 SHARED_BYTES_PER_CLOCK = 128
 PROMOTION_INSTRUCTIONS = 2.5  # for an entry: a conversion, an addition, and clearing half a register
 FP8_PROMOTED_EVERY = 128  # terms
-CLUSTERED_SMS = 0.91  # a cluster lies within one GPC, so those of over two blocks leave SMs idle
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,8 @@ class Costs(GpuCosts):
     multicast: float = 0.7  # multicast to n blocks cuts L2's traffic by n to this power
     eviction: float = 0.1  # extra share for hinting away a line that is read again
     short_rows: float = 0.3  # likewise, the cost of rows shorter than a cache line
+    second_line: float = 0.5  # extra share of L2's time, for a row of a tile that lies in two lines
+    second_fetch: float = 0.3  # the same, of the SM's
     straddle: float = 0.5  # extra share for copies that bypass L1 into padded rows
     through_l1: float = 0.3  # and for those that pass through it
     dram_share: float = 0.9
@@ -71,10 +72,12 @@ class Costs(GpuCosts):
     per_rolled_store: float = 100
     per_conflict: float = 1.5
     store_bytes: float = 32  # that one SM can write in a clock
+    short_stores: float = 0.15  # a row shorter than a line costs more for each byte, to this power
+    half_sectors: float = 2  # sectors that it costs to write a row whose ends lie within sectors
     reduce: float = 3000  # fixed cost of split-K
     handshake: float = 400  # added where a cluster's blocks first wait for each other
-    grid_barrier: float = 3000  # fixed cost of split-K across the grid
-    through_l2: float = 0.6  # what its partial accumulators cost, relative to those within a cluster
+    second_kernel: float = 2400  # fixed cost of split-K across the grid
+    through_l2: float = 0.5  # what its partial accumulators cost, relative to those within a cluster
     stream: float = 3000  # fixed cost of stream-K
     reduce_bytes: float = 20  # partial accumulators that one SM moves in a clock
     blend: float = 4  # how sharply the busiest unit dominates: the p of a p-norm
@@ -157,8 +160,8 @@ class TensorCoreModel(GpuModel):
 
     @functools.cached_property
     def sms(self) -> Column:
-        count, cluster = self.plan.task.hardware.sms, self.g.cluster
-        return np.where(cluster > 2, np.maximum(count * CLUSTERED_SMS // cluster, 1) * cluster, count)
+        hardware, cluster = self.plan.task.hardware, self.g.cluster
+        return np.where(cluster > 2, np.maximum(hardware.clustered_sms // cluster, 1) * cluster, hardware.sms)
 
     @functools.cached_property
     def together(self) -> Column:
@@ -206,13 +209,15 @@ class TensorCoreModel(GpuModel):
                 reads
                 + covered[0] * covered[1] * depth * self.widths[axis] / g.warp_tile[1 - axis] / phase.p_banks
             )
-            detour = self.load_overhead(load, real)
+            misaligned = 1 - load.alignment / LINE
+            detour = self.load_overhead(load, real) * (1 + c.second_fetch * misaligned)
             writes = writes + tile_bytes * detour * np.maximum(LINE / load.row_bytes, 1) ** c.short_rows
             # L2 serves a line faster to the further blocks that want it at the same time.
             readers = np.minimum(np.ceil(self.shape[1 - axis] / g.tile[1 - axis]), 16)
             repeats = c.repeats * (readers - 1) / load.multicast**c.multicast
             evicted = c.eviction * load.evict_first * ((readers > load.multicast) | (not self.misses_l2))
-            fetched = fetched + tile_bytes * real * (1 + repeats + evicted * readers) / readers
+            lines = 1 + c.second_line * misaligned
+            fetched = fetched + tile_bytes * real * lines * (1 + repeats + evicted * readers) / readers
             copies = copies + self.copy_instructions(phase, refills, warps)
             waits = (g.stages == 1) | (load.vector * self.size < 4)  # where cp.async cannot serve
             stalls = stalls + waits * refills * np.ceil(phase.sweeps / g.unroll) * self.streaming_latency
@@ -280,7 +285,10 @@ class TensorCoreModel(GpuModel):
         work = work + c.per_epilogue * self.plan.task.epilogue_instructions
         work = work + c.per_input * self.plan.task.elementwise_inputs
         work = work + c.per_rolled_store / (g.unroll * g.store.vector)
-        written = outputs * problem.out_dtype.size * np.maximum(SECTOR / g.store.row_bytes, 1) / c.store_bytes
+        row = np.maximum(g.store.row_bytes, SECTOR)
+        row = row * np.maximum(LINE / row, 1) ** c.short_stores
+        row = row + c.half_sectors * SECTOR * (g.store.alignment < SECTOR)
+        written = outputs * problem.out_dtype.size / g.store.row_bytes * row / c.store_bytes
         clocks = self.blend(outputs * work / (np.minimum(g.math_warps, SCHEDULERS) * WARP), written)
         return clocks + c.norm if problem.norm else clocks
 
@@ -290,7 +298,7 @@ class TensorCoreModel(GpuModel):
         partials = 4 * g.tile[0] * g.tile[1] / c.reduce_bytes
         sent = np.where(g.cluster > 1, 1 - 1 / g.split, 1) * np.ceil(g.tiles * g.split / self.sms)
         split = c.reduce + g.reuses_slots * c.handshake + partials * sent
-        split = np.where(g.grid_split, c.grid_barrier + partials * c.through_l2, split)
+        split = np.where(g.grid_split, c.second_kernel + partials * c.through_l2, split)
         streamed = c.stream + partials * (1 + np.ceil(g.blocks / g.tiles))
         return np.where(g.stream_k, streamed, np.where(g.split > 1, split, 0))
 

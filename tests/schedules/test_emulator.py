@@ -51,6 +51,7 @@ TECHNIQUES = [
     ("hopper", {"multicast": 2, "slots": 2}),
     ("hopper", {"ping_pong": 1, "stream_k": 0, "slots": 1}),
     ("hopper", {"stream_k": 1}),
+    ("hopper", {"persistent": 1, "multicast": 2, "whole_rows": 1, "tile_j": 80}),
     ("hopper", {"split": 3, "reuse_slots": 1, "multicast": 1, "slots": 0}),
     ("hopper", {"split": 3, "reuse_slots": 0, "swap": 0, "slots": 1}),
     ("hopper", {"split": 2, "reuse_slots": 1, "swap": 1, "slots": 2, "tile_j": 128, "consumers": 2}),
@@ -70,13 +71,13 @@ def test_each_technique_is_correct_on_a_ragged_shape_scaled_down(family, pins):
 
 
 @pytest.mark.parametrize("pins", [SMALL | {"swap": 0}, {"tile_i": 24, "tile_j": 128, "swap": 1}], ids=str)
-def test_slices_across_the_grid_meet_before_they_are_added_up(pins):
+def test_slices_across_the_grid_are_added_up_by_a_dependent_kernel(pins):
     plan = plan_for(gemm(40, 600, 104, epilogue=("bias",)), "hopper")
     config = config_with(plan, grid_split=1, panels=2, **pins)
     program = plan.lower(config)
     assert plan.space.bind(config)[plan.geometry.split] == 5
     assert is_correct("hopper", program)
-    assert pins["swap"] or not is_correct("hopper", without(program, "grid_barrier"))
+    assert [x.dependent for x in program.launches] == [False, True]
 
 
 def test_a_deep_product_of_many_slices_is_checked_on_a_small_one():

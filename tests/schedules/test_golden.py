@@ -75,7 +75,7 @@ def test_a_part_emits_again_when_it_is_called_again(monkeypatch):
         WarpSpecializedKernel, "_load_all_steps", lambda *args: (load_all_steps(*args), load_all_steps(*args))
     )
     twice = plan_for(task, family).lower(knobs)
-    assert [len(re.findall(r"tma_load<", x.kernel().source)) for x in (once, twice)] == [2, 4]
+    assert [len(re.findall(r"tma_load<", x.kernel().source)) for x in (once, twice)] == [4, 8]
     assert twice.launches == once.launches  # the same shared memory and tensor maps
 
 

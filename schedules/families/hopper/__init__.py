@@ -49,7 +49,7 @@ class Hopper(Family):
         Entry("mbarrier_wait", "wait on the pipeline's mbarrier"),
         Entry("wgmma_wait", "wait for all wgmma but the last {0} groups"),
         Entry("mbarrier_wait_cluster", "wait for the peers' partial accumulators"),
-        Entry("grid_barrier", "wait for the partial accumulators of all {0} slices"),
+        Entry("load_coherent", "load a slice's partial accumulators", PARTIAL),
         Entry("flag_acquire", "wait for another block's partial accumulators"),
     )
 

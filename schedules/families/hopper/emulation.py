@@ -262,17 +262,3 @@ def flag_acquire(_: Warp, flag: Pointer) -> Wait:
         return raised
 
     return taken
-
-
-@HELPERS.per_warp
-def grid_barrier(_: Warp, warps: int, counter: Pointer) -> Wait:
-    def count() -> None:
-        counter.write((counter.read(np.int32) + 1) % (2 * warps))
-
-    def passed() -> bool:
-        if is_full := bool(counter.read(np.int32)[0] >= warps):
-            count()
-        return is_full
-
-    count()
-    return passed

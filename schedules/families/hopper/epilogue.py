@@ -35,6 +35,7 @@ from .preload import Preload
 from .scheduler import Grid
 from .tensor_maps import Tiled, following_rows
 from .wgmma import SWIZZLE_ATOM, WARPGROUP_WARPS, WGMMA_M
+from .whole_rows import WholeRows
 
 FIRST_BARRIER = 3  # of those that are named. A folded norm has the two before it.
 
@@ -74,11 +75,16 @@ class StoreEpilogue:
             (staged & consumers.swap).implies((consumers.x_rows >= WGMMA_M) & can_transpose),
             "a warpgroup transposes 16-bit results for TMA",
         )
-        stage.require(staged.implies(width % 32 == 0), "a staged row is a multiple of 32 bytes")
+        self._whole_rows = WholeRows(stage, consumers, self.direct, self._vector)
+        whole_rows = self._whole_rows.is_used
+        stage.require(whole_rows.implies(self._slots == 1), "whole rows take one slot")
+        stage.require(
+            staged.implies(whole_rows | (width % 32 == 0)), "a subtile is a multiple of 32 bytes wide"
+        )
         self._row_bytes = stage.derive(
             "row_bytes", where(width % 128 == 0, 128, where(width % 64 == 0, 64, 32))
         )
-        subtiles = consumers.count * WARPGROUP_WARPS * self._slots
+        subtiles = consumers.count * WARPGROUP_WARPS * (self._slots - whole_rows)
         size = stage.derive("bytes", subtiles * FRAGMENT_ROWS * self._row_bytes)
         self._staging = stage.shared_buffer(size, SWIZZLE_ATOM, priority=-1)
         self.is_staged = staged
@@ -88,12 +94,15 @@ class StoreEpilogue:
         self.geometry: Store[Term] = Store(
             vector=where(staged, self._vector, self.direct.vector),
             row_bytes=where(
-                staged, where(consumers.swap, LINE, self._row_bytes), FRAGMENT_COLUMNS * dtype.size
+                staged,
+                where(whole_rows, width, where(consumers.swap, LINE, self._row_bytes)),
+                FRAGMENT_COLUMNS * dtype.size,
             ),
+            alignment=math.gcd(product.contiguous * dtype.size, LINE),
         )
 
     def tensor_maps(self, w: ClusterWriter) -> list[IRExpr]:
-        if not (self._tma and w.at[self._slots]):
+        if not (self._tma and w.at[self._slots]) or w.at[self._whole_rows.is_used]:
             return []
         box = FRAGMENT_ROWS, w.at[self._row_bytes] // self._dtype.size
         if w.at[self._consumers.swap]:
@@ -110,6 +119,9 @@ class StoreEpilogue:
             yield lambda work: functools.partial(
                 self.direct.store_all, w, work, warp, preloaded=self._preloaded(w, work)
             )
+            return
+        if w.at[self._whole_rows.is_used]:
+            yield lambda work: functools.partial(self._whole_rows.store, w, work, self._preloaded(w, work))
             return
         w.clear(staged := w.registers("staged", 1, "int32"))  # how many subtiles this warp has staged
         yield lambda work: functools.partial(self._store_staged, w, work, self._preloaded(w, work), staged)

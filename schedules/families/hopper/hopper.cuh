@@ -228,15 +228,3 @@ HELPER void flag_acquire(int* flag) {
                  :: "l"(flag) : "memory");
   __syncwarp();
 }
-
-// So many WARPS, each of another block, wait for each other and then see each other's writes. They count
-// again as they leave, which brings the counter back to zero for the next call.
-template <int WARPS> HELPER void grid_barrier(int* counter) {
-  __syncwarp();
-  if (threadIdx.x % 32 == 0)
-    asm volatile("{ .reg .pred p; .reg .b32 v; red.release.gpu.global.add.u32 [%0], 1;"
-                 " AGAIN: ld.acquire.gpu.global.b32 v, [%0]; setp.lt.u32 p, v, %1; @p bra AGAIN;"
-                 " red.relaxed.gpu.global.inc.u32 [%0], %2; }"
-                 :: "l"(counter), "n"(WARPS), "n"(2 * WARPS - 1) : "memory");
-  __syncwarp();
-}

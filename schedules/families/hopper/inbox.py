@@ -9,7 +9,6 @@ the rows of the warps that stage together, which then store them as they would w
 """
 
 import functools
-from collections.abc import Iterator
 
 from tvm import tirx
 
@@ -27,17 +26,6 @@ from .scheduler import Grid, K
 
 LANE_BYTES = 4 * FRAGMENT_ENTRIES  # of one fragment
 FRAGMENT_BYTES = WARP * LANE_BYTES
-
-
-def owned_fragments(
-    w: ClusterWriter, fragments: int, slices: int, own_slice: IRExpr
-) -> Iterator[tuple[IRExpr, IRExpr]]:
-    """An unrolled loop over this warp's fragments that are dealt to its slice: the turn, and the fragment."""
-    first = w.let("first_owned", (own_slice + w.warp * (-fragments % slices)) % slices)
-    with w.unrolled("turn", -(-fragments // slices)) as turn:
-        fragment = w.let("owned", first + turn * slices)
-        with w.when(fragments % slices == 0 or fragment < fragments):
-            yield turn, fragment
 
 
 class Inbox:
@@ -106,14 +94,19 @@ class Inbox:
         if self._norm:
             self._send_squares(w, self._norm)
         w.call("mbarrier_wait_cluster", self._received(w))
-        for _, fragment in owned_fragments(w, fragments, split, own_slice):
-            w.clear(total := w.registers("total", self._terms * FRAGMENT_ENTRIES, str(accumulator.dtype)))
-            with w.unrolled("peer", split) as peer, w.unrolled("term", self._terms) as term:
-                w.call("add_partials", total.ptr_to([term * FRAGMENT_ENTRIES]), cell(fragment, peer, term))
-            if self._norm:
-                tables = [functools.partial(self._received_table, w, x) for x in range(split)]
-                self._norm.scale_fragment(w, total, w.warp, fragment, tables)
-            self._store.direct.store(w, work, total, 0, w.warp, fragment)
+        first = w.let("first_owned", (own_slice + w.warp * (-fragments % split)) % split)
+        with w.unrolled("turn", -(-fragments // split)) as turn:
+            fragment = w.let("owned", first + turn * split)
+            with w.when(fragments % split == 0 or fragment < fragments):
+                w.clear(total := w.registers("total", self._terms * FRAGMENT_ENTRIES, str(accumulator.dtype)))
+                with w.unrolled("peer", split) as peer, w.unrolled("term", self._terms) as term:
+                    w.call(
+                        "add_partials", total.ptr_to([term * FRAGMENT_ENTRIES]), cell(fragment, peer, term)
+                    )
+                if self._norm:
+                    tables = [functools.partial(self._received_table, w, x) for x in range(split)]
+                    self._norm.scale_fragment(w, total, w.warp, fragment, tables)
+                self._store.direct.store(w, work, total, 0, w.warp, fragment)
 
     def reduce_rows(self, w: ClusterWriter, store_rows: FinishTile, accumulator: Buffer) -> None:
         own_slice, split = self._grid.coordinate(w, K), w.at[self._grid.split]

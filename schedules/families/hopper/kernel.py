@@ -13,11 +13,11 @@ from ...plan import Stage
 from ...rules.pack import is_packed_on_every_call
 from ...rules.tiled import shared_source
 from ...shared_memory import SharedMemoryPlanner
-from ...space import Binding, Expr
+from ...space import Binding, Expr, Term
 from ...task import Task
 from .consumers import CONSUMER_REGISTERS, PRODUCER_REGISTERS, Consumers
 from .mainloop import Mainloop
-from .parts import ClusterWriter, Epilogue, OperandLoad, TileScheduler
+from .parts import ClusterWriter, Epilogue, OperandLoad, TileScheduler, WorkTile
 from .pipeline import Pipeline
 from .scheduler import Grid
 from .wgmma import WARPGROUP_WARPS
@@ -52,6 +52,7 @@ class WarpSpecializedKernel:
     epilogue: Epilogue
     dependent_launch: Expr
     early_loads: Sequence[OperandLoad]  # those that may be prefetched before the previous kernel has ended
+    is_followed: Term = 0  # whether a kernel of our own is a dependent launch after it
 
     def emit(self, at: Binding) -> Program:
         grid = self.grid
@@ -109,8 +110,25 @@ class WarpSpecializedKernel:
         size = sum(x.transaction_bytes(w) for x in self.loads)
         with self.scheduler.work_tiles(w) as work, w.loop("step", work.steps) as step:
             slot, mbarrier = self.pipeline.producer_acquire(w, work.steps_before + step, size)
+            self._load_step(w, work, step, slot, mbarrier)
+
+    def _load_step(
+        self, w: ClusterWriter, work: WorkTile, step: IRExpr, slot: IRExpr, mbarrier: IRExpr
+    ) -> None:
+        """A block's first step is not multicast, so that it is in flight while the cluster gets ready."""
+
+        def load(alone: bool) -> None:
             for operand in self.loads:
-                operand.load(w, work, step, slot, mbarrier)
+                operand.load(w, work, step, slot, mbarrier, alone)
+
+        if w.at[self.grid.multicast_blocks] == 1:
+            load(alone=True)
+            return
+        with w.when(work.steps_before + step < 1):
+            load(alone=True)
+            w.call("cluster_wait")
+        with w.otherwise():
+            load(alone=False)
 
     def _prefetch_first_steps(self, w: ClusterWriter) -> None:
         with (
@@ -124,6 +142,8 @@ class WarpSpecializedKernel:
     def _consumer(self, w: ClusterWriter) -> None:
         at, consumers = w.at, self.consumers
         self._sync_after_init(w, "bar_sync")
+        if at[self.grid.multicast_blocks] > 1:  # split-K alone waits later, when it first touches a peer
+            w.call("cluster_wait")
         self._wait_for_previous_kernel(w)
         if at[consumers.reallocates_registers]:
             w.call(f"setmaxnreg_inc<{CONSUMER_REGISTERS[at[consumers.count] - 1]}>")
@@ -140,11 +160,9 @@ class WarpSpecializedKernel:
         w.call(f"{barrier}<{w.at[self.grid.threads]}>")
         if w.at[self.grid.cluster_size] > 1:
             w.call("cluster_arrive")
-        if w.at[self.grid.multicast_blocks] > 1:  # split-K alone waits later, when it first touches a peer
-            w.call("cluster_wait")
 
     def _wait_for_previous_kernel(self, w: ClusterWriter) -> None:
         if w.at[self.dependent_launch] != SERIAL:
             w.call("griddep_wait")
-        if w.at[self.dependent_launch] == EARLY_SETUP:
+        if w.at[self.dependent_launch] == EARLY_SETUP or w.at[self.is_followed]:
             w.call("griddep_launch_dependents")

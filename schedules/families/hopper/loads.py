@@ -4,6 +4,7 @@ before:  X[x, k], read from global memory
 after:   slot[panel][row][128 bytes], swizzled, and filled by one TMA box for each panel
 """
 
+import math
 from dataclasses import dataclass, replace
 
 from tvm import tirx
@@ -12,6 +13,7 @@ from ... import ir
 from ...aliases import Index, IRExpr
 from ...dag import Operand
 from ...geometry import Load
+from ...hardware import LINE
 from ...lowering.layout import CHUNK
 from ...lowering.pieces import of_piece_at
 from ...lowering.writer import KernelWriter
@@ -91,6 +93,7 @@ class TmaLoad:
             swizzled=1,
             multicast=blocks,
             evict_first=self._evict_first,
+            alignment=math.gcd(LINE, view.row_stride * x.dtype.size),
         )
 
     def tensor_maps(self, w: ClusterWriter) -> list[IRExpr]:
@@ -111,18 +114,32 @@ class TmaLoad:
         """As `_box_rows` does for a fixed M, where a run-time one may be less than a box."""
         return self.operand.axis == 0 and 0 < w.task.problem.least_rows < self._box_rows(w.at)
 
-    def load(self, w: ClusterWriter, work: WorkTile, step: Index, slot: IRExpr, mbarrier: IRExpr) -> None:
-        at = w.at
-        name = f"tma_load<{at[self._multicast > 1]}, {at[self._evict_first]}, {self._view.rank}>"
-        with w.unrolled("panel", at[self._panels]) as panel:
-            within = panel * at[self.panel_bytes] + self._share(w) * self._box_rows(at) * PANEL_ROW
+    def load(
+        self,
+        w: ClusterWriter,
+        work: WorkTile,
+        step: Index,
+        slot: IRExpr,
+        mbarrier: IRExpr,
+        alone: bool,
+    ) -> None:
+        at, blocks = w.at, w.at[self._multicast]
+        name = f"tma_load<{blocks > 1 and not alone:d}, {at[self._evict_first]}, {self._view.rank}>"
+        peers = 0 if alone else self._multicast_mask(w)
+        with (
+            w.unrolled("panel", at[self._panels]) as panel,
+            w.unrolled("share", blocks if alone else 1) as each,
+        ):
+            share = each if alone else self._share(w)
+            within = panel * at[self.panel_bytes] + share * self._box_rows(at) * PANEL_ROW
             target = w.shared(self.buffer, slot * at[self.slot_bytes], within)
-            box = self._box_coordinates(w, work, step, panel)
-            w.call(name, target, self._tensor_map(w, work), mbarrier, self._multicast_mask(w), *box)
+            box = self._box_coordinates(w, work, step, panel, share)
+            w.call(name, target, self._tensor_map(w, work), mbarrier, peers, *box)
 
     def prefetch(self, w: ClusterWriter, work: WorkTile, step: Index) -> None:
         with w.unrolled("panel", w.at[self._panels]) as panel:
-            w.call("tma_prefetch", self._tensor_map(w, work), *self._box_coordinates(w, work, step, panel))
+            box = self._box_coordinates(w, work, step, panel, self._share(w))
+            w.call("tma_prefetch", self._tensor_map(w, work), *box)
 
     def row_address(self, w: KernelWriter, slot: IRExpr, row: IRExpr, byte: IRExpr) -> IRExpr:
         within = byte // PANEL_ROW * w.at[self.panel_bytes] + row * PANEL_ROW + byte % PANEL_ROW
@@ -150,12 +167,14 @@ class TmaLoad:
         pattern = sum(1 << block * stride for block in range(blocks))
         return tirx.const(pattern) << (w.rank - self._share(w) * stride)
 
-    def _box_coordinates(self, w: ClusterWriter, work: WorkTile, step: Index, panel: IRExpr) -> list[IRExpr]:
+    def _box_coordinates(
+        self, w: ClusterWriter, work: WorkTile, step: Index, panel: IRExpr, share: IRExpr
+    ) -> list[IRExpr]:
         x, origin = self.operand, work.origin[self.operand.axis]
         position = origin - of_piece_at(origin, self._starts, self._starts)
         row, column = x.stored(position, (work.first_step + step) * w.at[self._tile_k])
         row, column = (
-            row + self._share(w) * self._box_rows(w.at),
+            row + share * self._box_rows(w.at),
             column + panel * (PANEL_ROW // x.dtype.size),
         )
         return self._view.coordinates(work.batch, row, column)

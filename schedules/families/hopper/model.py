@@ -20,7 +20,7 @@ class HopperModel(TensorCoreModel):
         per_copy=120.0, rolled=1.0, exposed=0.08, prefetch=1.0, per_output=4.0, per_store=48.0,
         per_rolled_store=0.118, per_conflict=6.0, store_bytes=8.03, reduce=1390.0, stream=9920.0,
         reduce_bytes=9.62, blend=4.0, memory_blend=6.47, overlap=480.0,
-        per_group=0, converting=0, per_promotion=0, per_block_scale=0, per_input=0,
+        per_group=0, converting=0, per_promotion=0, per_block_scale=0, per_input=0, short_stores=0.1,
     )  # fmt: skip
 
     def load_overhead(self, load: Load[Column], in_bounds: Column) -> Column:

@@ -12,18 +12,19 @@ from collections.abc import Iterator
 
 from tvm import tirx
 
-from ...aliases import Buffer, Index, IRExpr
+from ...aliases import Buffer, IRExpr
 from ...dag import Contraction
-from ...hardware import LARGEST_INDEX, LINE, WARP
+from ...hardware import LARGEST_INDEX, WARP
 from ...plan import Stage
 from ...rules.tiled.fragments import FRAGMENT_ENTRIES, count_fragments, each_fragment
 from ...rules.tiled.norm import FoldedNorm
 from ...space import Expr, ceil_div, maximum, minimum, where
 from .consumers import Consumers
 from .epilogue import StoreEpilogue
-from .inbox import Inbox, owned_fragments
+from .inbox import Inbox
 from .parts import BeginTile, ClusterWriter, FinishTile, WorkTile
 from .scheduler import MAX_CLUSTER, Grid, StaticScheduler
+from .slices import SliceReduction
 
 
 def split_k(stage: Stage) -> Expr:
@@ -41,10 +42,8 @@ class KPartition:
         self.steps = steps = stage.derive("k_steps", ceil_div(all_steps, most_slices))
         self.slices = stage.derive("slices", ceil_div(all_steps, steps))  # across the grid
         stage.require(self.grid_split.implies(self.slices > 1), "there is room for a second slice")
-        stage.require(
-            self.grid_split.implies(grid.all_resident & (grid.persistent == 0)),
-            "blocks that wait for each other are all resident at once, with one tile each",
-        )
+        is_alone = (split == 1) & (grid.persistent == 0)
+        stage.require(self.grid_split.implies(is_alone), "a block of a split grid has one whole slice")
         if grid.rows.vary or stage.task.problem.norm:
             stage.require(self.grid_split == 0, "slices across the grid need fixed rows and no folded norm")
         stage.require((split - 1) * steps * consumers.tile_k < product.depth, "every slice of k has work")
@@ -53,6 +52,7 @@ class KPartition:
         is_uneven = grid.persistent & (tiles % resident != 0)
         stage.require(self.stream_k.implies(is_uneven), "stream-K evens out a persistent grid")
         stage.require(self.stream_k.implies(tiles * steps >= resident), "every share of stream-K has work")
+        stage.require(self.stream_k.implies(grid.all_resident), "blocks that wait are all resident at once")
         if grid.rows.vary:
             stage.require(self.stream_k == 0, "stream-K needs a fixed number of rows")
         # A whole wave joins the partial one, so that no tile is cut into more than two work tiles.
@@ -73,11 +73,12 @@ class ReducingEpilogue:
         scheduler: StaticScheduler,
         store: StoreEpilogue,
         inbox: Inbox,
+        slices: SliceReduction,
         norm: FoldedNorm | None,
     ) -> None:
         self._k, self._consumers, self._grid = k_partition, consumers, grid
         self._scheduler, self._store, self._norm = scheduler, store, norm
-        self._inbox = inbox
+        self._inbox, self._slices = inbox, slices
 
     def tensor_maps(self, w: ClusterWriter) -> list[IRExpr]:
         return self._store.tensor_maps(w)
@@ -94,7 +95,7 @@ class ReducingEpilogue:
             elif w.at[self._grid.split] > 1:
                 yield lambda work: functools.partial(self._inbox.reduce_fragments, w, work)
             elif w.at[self._k.grid_split]:
-                yield lambda work: functools.partial(self._reduce_across_grid, w, work)
+                yield lambda work: functools.partial(self._slices.store_slice, w, work)
             elif w.at[self._k.stream_k]:
                 yield lambda work: functools.partial(self._reduce_streamed, w, work, begin_store(work))
             else:
@@ -104,33 +105,6 @@ class ReducingEpilogue:
         if norm := self._norm:
             norm.scale_all(w, accumulator, norm.own_squares(w, w.warp % w.at[self._consumers.tile_warps]))
         store_tile(accumulator)
-
-    def _reduce_across_grid(self, w: ClusterWriter, work: WorkTile, accumulator: Buffer) -> None:
-        """The warps that have one place in a tile store their partials and meet. Each then adds some up."""
-        at, consumers, terms = w.at, self._consumers, self._consumers.product.terms
-        slices, warps, fragments = at[self._k.slices], at[consumers.storing_warps], at[consumers.fragments]
-        tiles, dtype = at[self._scheduler.blocks] // slices, str(accumulator.dtype)
-        tile, own_slice = work.tile * at[self._grid.cluster_size] + w.rank, w.cluster % slices
-        shape = tiles, warps, terms * fragments, slices, WARP, FRAGMENT_ENTRIES
-        partials = w.workspace("partial", shape, dtype)
-        # Each counter has a line to itself, so that L2's slices share the polling.
-        arrivals = w.workspace("arrivals", (tiles, warps, LINE // 4), "int32")
-
-        def cell(fragment: Index, k_slice: Index) -> IRExpr:
-            return partials.ptr_to([tile, w.warp, fragment, k_slice, w.lane, 0])
-
-        for number, source, first in each_fragment(w, [accumulator]):
-            w.call("store_partials", cell(number, own_slice), source.ptr_to([first]))
-        w.call(f"grid_barrier<{slices}>", arrivals.ptr_to([tile, w.warp, 0]))
-        # All the loads come before the first store, so that L2's latency is not paid on every turn.
-        turns = -(-fragments // slices)
-        w.clear(totals := w.registers("totals", terms * turns * FRAGMENT_ENTRIES, dtype))
-        for turn, fragment in owned_fragments(w, fragments, slices, own_slice):
-            with w.unrolled("peer", slices) as peer, w.unrolled("term", terms) as term:
-                total = totals.ptr_to([(term * turns + turn) * FRAGMENT_ENTRIES])
-                w.call("add_partials", total, cell(term * fragments + fragment, peer))
-        for turn, fragment in owned_fragments(w, fragments, slices, own_slice):
-            self._store.direct.store(w, work, totals, turn * FRAGMENT_ENTRIES, w.warp, fragment)
 
     def _reduce_streamed(
         self, w: ClusterWriter, work: WorkTile, store_tile: FinishTile, accumulator: Buffer

@@ -99,8 +99,19 @@ class OperandLoad(Protocol):
     def transaction_bytes(self, w: ClusterWriter) -> Index:
         """That arrive in this block for one step, from its own loads and from its peers' multicasts."""
 
-    def load(self, w: ClusterWriter, work: WorkTile, step: Index, slot: IRExpr, mbarrier: IRExpr) -> None:
-        """Start the copy. It must complete exactly `transaction_bytes` on `mbarrier`."""
+    def load(
+        self,
+        w: ClusterWriter,
+        work: WorkTile,
+        step: Index,
+        slot: IRExpr,
+        mbarrier: IRExpr,
+        alone: bool,
+    ) -> None:
+        """Start the copy. It must complete exactly `transaction_bytes` on `mbarrier`.
+
+        If it is `alone`, so are its peers, and each loads the whole tile for itself.
+        """
 
     def prefetch(self, w: ClusterWriter, work: WorkTile, step: Index) -> None:
         """Ask for that step in L2. It may not touch shared memory."""

@@ -32,6 +32,7 @@ from .parts import AccumulatorUpdate
 from .pipeline import Pipeline
 from .quantized import ConvertingUpdate, PackedLoad
 from .scheduler import Grid, StaticScheduler
+from .slices import SliceReduction
 from .wgmma import WGMMA_M
 
 
@@ -84,7 +85,8 @@ def plan_product(task: Task, family: str) -> Plan:
     mainloop = Mainloop(accumulator, consumers, pipeline, operands, update, k_partition.is_whole, reader)
     store = StoreEpilogue(staging, product, consumers, grid, scheduler, k_partition.grid_split)
     inbox = Inbox(partial, consumers, grid, store, norm, sum(x.buffer.bytes for x in in_place))
-    epilogue = ReducingEpilogue(k_partition, consumers, grid, scheduler, store, inbox, norm)
+    slices = SliceReduction(partial, k_partition.slices, consumers, grid, scheduler, store.direct)
+    epilogue = ReducingEpilogue(k_partition, consumers, grid, scheduler, store, inbox, slices, norm)
     shared_memory, shared_bytes = builder.plan_shared_memory(output)
 
     # B is mostly weights, which wait for no kernel. If it is not, L2 still sees the later writes.
@@ -102,11 +104,12 @@ def plan_product(task: Task, family: str) -> Plan:
         epilogue,
         dependent,
         early_loads,
+        is_followed=k_partition.grid_split,
     )
     packing = PackingKernel(builder, product, dependent)
 
     def emit(at: Binding) -> Program:
-        return packing.emit_ahead_of(at, kernel.emit(at))
+        return packing.emit_ahead_of(at, slices.emit_after(at, kernel.emit(at)))
 
     swap, n = consumers.swap, consumers.wgmma_n
     geometry: Geometry[Term] = Geometry(

@@ -51,7 +51,15 @@ class PackedLoad:
     def transaction_bytes(self, w: ClusterWriter) -> Index:
         return w.at[self.tiles.slot_bytes]
 
-    def load(self, w: ClusterWriter, work: WorkTile, step: Index, slot: IRExpr, mbarrier: IRExpr) -> None:
+    def load(
+        self,
+        w: ClusterWriter,
+        work: WorkTile,
+        step: Index,
+        slot: IRExpr,
+        mbarrier: IRExpr,
+        alone: bool,
+    ) -> None:
         # A line of scales serves several steps, so it must not be hinted away.
         for part, evict_first in zip(self.tiles.parts, (w.at[self._evict_first], 0), strict=True):
             target, box = self.tiles.address(w, part, slot, 0, 0, 0), self._box(w, part, work, step)

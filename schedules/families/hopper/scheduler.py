@@ -15,8 +15,8 @@ from ...hardware import WARP
 from ...kernel import RowTiles
 from ...plan import Stage
 from ...rules.common import AXES, raster_group
-from ...rules.tiled.rows import rows_of
-from ...space import Binding, Expr, Knob, ceil_div, where
+from ...rules.tiled.rows import OutputTile, rows_of
+from ...space import Binding, Expr, Knob, ceil_div, maximum, where
 from .consumers import Consumers
 from .parts import ClusterWriter, WorkTile
 from .wgmma import WARPGROUP_WARPS
@@ -52,14 +52,12 @@ class Grid:
         self.raster = raster_group(stage, self.counts[I])
 
         self.persistent = stage.knob("persistent", (0, 1), "one block for each SM, looping over tiles")
-        # SMs come in pairs, but larger clusters may leave some of a GPC's idle, and queue behind others.
-        self.all_resident = (self.cluster_size <= 2) & (split == 1)
-        stage.require(
-            self.persistent.implies(self.all_resident), "persistent blocks are all resident at once"
-        )
+        stage.require(self.persistent.implies(split == 1), "an inbox serves one tile")
         stage.require(consumers.ping_pong.implies(self.persistent), "ping-pong needs a loop over tiles")
-        pairs = max(stage.task.hardware.sms // 2, 1)
-        self.resident = stage.derive("resident", where(self.cluster_size == 1, 2, 1) * pairs)  # clusters
+        # SMs come in pairs, but larger clusters leave some of a GPC's idle.
+        hardware, self.all_resident = stage.task.hardware, self.cluster_size <= 2
+        usable = where(self.all_resident, max(hardware.sms // 2, 1) * 2, hardware.clustered_sms)
+        self.resident = stage.derive("resident", maximum(usable // self.cluster_size, 1))  # clusters
 
     def coordinate(self, w: ClusterWriter, axis: int) -> IRExpr:
         """This block's place in its cluster."""
@@ -110,19 +108,23 @@ class StaticScheduler:
             if (slices := at[self._slices]) > 1:
                 tile, begin = w.cluster // slices, w.cluster % slices * k_steps
             tile = w.let("tile", tile)
-            batch, top, column, row_end = grid.rows.locate(
-                w, tile, w.row_tiles, at[grid.counts[J]], at[grid.raster]
-            )
             yield WorkTile(
+                **vars(self.tile_at(w, tile)),
                 number=number,
                 tile=tile,
-                batch=w.let("batch", batch),
-                origin=self._origin(w, top, column * at[grid.cluster[J] * grid.tile[J]]),
-                row_end=row_end,
                 first_step=begin + grid.coordinate(w, K) * k_steps,
                 steps=w.let("steps", steps),
                 steps_before=w.let("steps_before", before),
             )
+
+    def tile_at(self, w: ClusterWriter, tile: IRExpr) -> OutputTile:
+        """This block's part of one of the grid's cluster tiles."""
+        at, grid = w.at, self._grid
+        batch, top, column, row_end = grid.rows.locate(
+            w, tile, w.row_tiles, at[grid.counts[J]], at[grid.raster]
+        )
+        batch = w.let("batch", batch)
+        return OutputTile(batch, self._origin(w, top, column * at[grid.cluster[J] * grid.tile[J]]), row_end)
 
     def total_steps(self, w: ClusterWriter) -> IRExpr:
         share = self._share_start(w.at, w.cluster + 1) - self._share_start(w.at, w.cluster)

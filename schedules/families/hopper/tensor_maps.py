@@ -84,6 +84,10 @@ class Tiled:
         return len(self.dimensions)
 
     @property
+    def row_stride(self) -> int:
+        return self.dimensions[1][1].stride
+
+    @property
     def row_period(self) -> int | None:
         """No box may reach across a multiple of this."""
         return self.dimensions[1][1].period
@@ -148,6 +152,10 @@ class Im2col:
     @property
     def rank(self) -> int:
         return len(self.corners) + 2
+
+    @property
+    def row_stride(self) -> int:
+        return self.access.shape[-1]
 
     @property
     def _shape(self) -> tuple[int, ...]:

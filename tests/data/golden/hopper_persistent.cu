@@ -19,7 +19,6 @@ extern "C" __global__ void __launch_bounds__(384, 1) dense_kernel(const __grid_c
     }
     bar_arrive<384>();
     cluster_arrive();
-    cluster_wait();
     setmaxnreg_dec<40>();
     if (warp == 8) {
       if (elect_one()) {
@@ -37,8 +36,17 @@ extern "C" __global__ void __launch_bounds__(384, 1) dense_kernel(const __grid_c
               mbarrier_wait((&(shared_ptr[((slot * 8) + 229408)])), (phase_parity<4>((steps_before + step)) ^ 1));
             }
             mbarrier_arrive_expect_tx((&(shared_ptr[((slot * 8) + 229376)])), 49152);
-            tma_load<0, 0, 2>((&(shared_ptr[(slot * 16384)])), ((unsigned long long)(&(A_map))), (&(shared_ptr[((slot * 8) + 229376)])), 0, ((((rank >> 1) * 16) + step) * 64), i0);
-            tma_load<1, 0, 2>((&(shared_ptr[(((slot * 32768) + ((rank & 1) * 16384)) + 65536)])), ((unsigned long long)(&(B_map))), (&(shared_ptr[((slot * 8) + 229376)])), (3 << (rank - (rank & 1))), ((((rank >> 1) * 16) + step) * 64), (j0 + ((rank & 1) * 128)));
+            if ((steps_before + step) < 1) {
+              tma_load<0, 0, 2>((&(shared_ptr[(slot * 16384)])), ((unsigned long long)(&(A_map))), (&(shared_ptr[((slot * 8) + 229376)])), 0, ((((rank >> 1) * 16) + step) * 64), i0);
+              #pragma unroll
+              for (int share = 0; share < 2; ++share) {
+                tma_load<0, 0, 2>((&(shared_ptr[((share * 16384) + ((slot * 32768) + 65536))])), ((unsigned long long)(&(B_map))), (&(shared_ptr[((slot * 8) + 229376)])), 0, ((((rank >> 1) * 16) + step) * 64), (j0 + (share * 128)));
+              }
+              cluster_wait();
+            } else {
+              tma_load<0, 0, 2>((&(shared_ptr[(slot * 16384)])), ((unsigned long long)(&(A_map))), (&(shared_ptr[((slot * 8) + 229376)])), 0, ((((rank >> 1) * 16) + step) * 64), i0);
+              tma_load<1, 0, 2>((&(shared_ptr[(((slot * 32768) + ((rank & 1) * 16384)) + 65536)])), ((unsigned long long)(&(B_map))), (&(shared_ptr[((slot * 8) + 229376)])), (3 << (rank - (rank & 1))), ((((rank >> 1) * 16) + step) * 64), (j0 + ((rank & 1) * 128)));
+            }
           }
         }
         #pragma unroll 1
