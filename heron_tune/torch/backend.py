@@ -22,7 +22,9 @@ from .freezing import compile_frozen
 from .graph import Site, Unfit, sites_in
 from .graph.views import aten
 from .outcomes import Outcome, Report
+from .padding import UnpadRows
 from .rewriting import Rewriter
+from .rotary import simplify_rotary
 from .selection import Choice, Selection
 
 logger = logging.getLogger("heron_tune")
@@ -32,6 +34,7 @@ DEFAULT_BUDGET = 60.0  # seconds
 OPENING_SECONDS, SECONDS_FOR_EACH, SECONDS_FOR_A_RANGE = 10.0, 10.0, 60.0
 SHARE_FOR_A_NORM = 0.3  # of those, as its space is small
 _FLAGS = {"freeze": False, "fuse": True, "retune": False}
+_JOINT_PASS = "joint_custom_post_pass"  # Inductor has room for one, and a user's own comes first
 
 
 class Compilation:
@@ -71,6 +74,8 @@ class Compilation:
     def _compile(self, module: Any, inputs: Sequence[Any], **patches: Any) -> Callable[..., Any]:
         # On a CPU, which `workload` may trace on, Inductor would otherwise fold weights in another way.
         patches |= {"cpp.weight_prepack": False, "cpp.enable_concat_linear": True} if patches else {}
+        if self._fuse and not (self._inductor.get(_JOINT_PASS) or getattr(inductor.config, _JOINT_PASS)):
+            patches[_JOINT_PASS] = UnpadRows()
         # AOTAutograd's cache knows nothing of our rewriting. Inductor's own sees the rewritten graph.
         with torch._functorch.config.patch(enable_autograd_cache=False):
             return inductor.compile_fx(module, inputs, self._compile_aten, self._inductor | patches)  # type: ignore[no-any-return]
@@ -82,6 +87,8 @@ class Compilation:
             found = sites_in(module.graph, self._fuse, self._max_rows)
             has_backward = not (keywords.get("is_inference") or keywords.get("is_backward"))
             replaced = self.rewrite(module, found, 1 / 3 if has_backward else 1)
+            if self._fuse:
+                simplify_rotary(module)
         if any(call.is_channels_last for site in replaced for call in site.calls):
             keywords["layout_opt"] = bool(
                 module.graph.find_nodes(op="call_function", target=aten.convolution.default)

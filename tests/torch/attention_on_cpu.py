@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from torch import nn
+from torch._inductor.fx_passes import pad_mm
 from torch.nn import functional
 from torch.nn.functional import scaled_dot_product_attention as attend
 
@@ -14,7 +15,7 @@ from heron_tune.torch.graph import norms
 from tests.torch.backend_on_cpu import compiled, reasons, same_as_eager
 from tests.torch.language_on_cpu import adding_no_guard, names
 from tests.torch.models import Decoder, Encoder, LlamaNorm, repeated
-from tests.torch.stand_ins import SLOW, close, fresh, half, inductor, ran  # noqa: F401 (fixtures)
+from tests.torch.stand_ins import SLOW, close, fresh, half, inductor, interpreted, ran  # noqa: F401 (fixtures)
 
 # ruff: noqa: F811 (a fixture's name is also a parameter's)
 
@@ -75,6 +76,35 @@ def test_one_tokens_attention_does_not_repeat_the_cache(ran, mask_heads, writes,
 def test_a_frozen_decoder_is_five_launches(ran, tokens):
     same_as_eager(Decoder().half().eval(), half(3, tokens, 128), freeze=True)
     assert [x.op for x in ran] == ["gemm", "attention", "gemm", "dual_gemm", "gemm"]
+
+
+def test_the_rows_that_inductor_pads_hide_nothing_from_the_fusions(ran, monkeypatch):
+    monkeypatch.setattr(pad_mm, "should_pad", lambda _, a, *rest, **more: len(a) == 15)  # as a GPU may
+    same_as_eager(Decoder().half().eval(), half(3, 5, 128), freeze=True)
+    assert [(x.op, x.args[0]) for x in ran if x.op != "attention"] == [
+        (x, 15) for x in ("gemm", "gemm", "dual_gemm", "gemm")
+    ]
+
+
+@pytest.mark.parametrize(("tokens", "dynamic", "stored"), [(2, False, 0), (512, False, 2), (8, True, 2)])
+def test_the_sines_of_a_long_rotary_embedding_are_worked_out_once(ran, monkeypatch, tokens, dynamic, stored):
+    def model(x, positions, frequencies):
+        angles = (frequencies[:, None] @ positions[None]).T
+        angles = torch.cat([angles, angles], -1)
+        cos, sin = ((f(angles) * 0.5).half()[None] for f in (torch.cos, torch.sin))
+        return x * cos + x.flip(-1) * sin
+
+    def lower(_, module, *inputs, **keywords):
+        steps.extend(str(x.target) for x in module.graph.nodes)
+        return interpreted(module, *inputs, **keywords)
+
+    steps, inputs = [], (half(32, tokens, 64), torch.arange(float(tokens)), torch.rand(32))
+    monkeypatch.setattr(backend.Compilation, "lower", lower)
+    for x, place in zip(inputs, (1, 0) if dynamic else (), strict=False):
+        torch._dynamo.mark_dynamic(x, place)
+    close(torch.compile(model, backend="heron_tune")(*inputs), model(*inputs))
+    assert steps.count("prims.inductor_force_stride_order.default") == stored
+    assert "aten.mm.default" not in steps
 
 
 @pytest.mark.parametrize("freeze", [False, True])

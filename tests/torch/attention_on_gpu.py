@@ -15,7 +15,7 @@ from tests.torch.models import Decoder, Encoder, repeated
 @pytest.mark.parametrize(("layer", "width", "count"), [(Encoder, 64, 6), (Decoder, 128, 5)])
 @torch.no_grad()
 def test_a_frozen_layer_is_all_our_kernels(launches, layer, width, count):
-    model, x = layer().cuda().bfloat16().eval(), random(3, 48, width)
+    model, x = layer().cuda().bfloat16().eval(), random(3, 50, width)
     (fast := compiled(model, freeze=True))(x)
     assert "attention" in [x.split()[0] for x in swapped()]
     launches.clear()
