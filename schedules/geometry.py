@@ -87,6 +87,7 @@ class Geometry(Generic[T]):
     dependent_launch: T = _ZERO  # 1 if it sets up while the previous kernel ends, 2 if it also prefetches
     promote: T = _ZERO  # k steps between promotions of fp16 sums to fp32; 0 for none
     squared_chunks: T = _ZERO  # of 16 bytes, that a thread adds to a folded norm in each k step
+    serpentine: T = _ZERO  # 1 if successive mma.sync share their B
 
     @property
     def tiling(self) -> list[T]:

@@ -11,6 +11,7 @@ MIB = KIB * KIB
 MAX_THREADS = 1024  # in a block
 MAX_REGISTERS = 255  # for a thread
 REGISTER_FILE = 65536  # 32-bit registers in an SM
+RESERVED_SHARED = 1024  # bytes that the driver keeps for each block, from sm_80 on
 SCHEDULERS = 4  # in an SM, each with one tensor core
 LARGEST_INDEX = 2**31 - 1  # kernels count in int32
 LINE, SECTOR = 128, 32  # bytes, in the caches

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..geometry import Column, Geometry, Load
-from ..hardware import REGISTER_FILE, SCHEDULERS, WARP, Hardware
+from ..hardware import REGISTER_FILE, RESERVED_SHARED, SCHEDULERS, WARP, Hardware
 from ..plan import Plan
 
 WIDEST_ACCESS = 16  # bytes
-RESERVED_SHARED = 1024  # bytes that the driver keeps for each block, from sm_80 on
 
 
 @dataclass(frozen=True)

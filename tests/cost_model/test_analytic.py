@@ -75,7 +75,7 @@ def test_known_mistakes_are_estimated_to_be_slower(worse):
     plan = plan_for(gemm(4096, 4096, 4096, gpu="rtx4090"), "mma")
     good = config_with(
         plan, tile_i=128, tile_j=128, warps_i=2, warps_j=2, k1=4, k2=1, stages=3, swizzle=1, bypass_l1=1,
-        prefetch=1, split=1, unroll=16,
+        prefetch=1, split=1, unroll=16, serpentine=0, persistent=0,
     )  # fmt: skip
     points = np.array([plan.space.valid_point(x) for x in (good, good | worse)])
     fast, slow = features_of(plan, points, cold=False).estimate

@@ -12,6 +12,7 @@ from heron_tune.schedules.check import FEWEST_TILES, MOST_STEPS, check_on_cpu, s
 from heron_tune.schedules.emulator import Fault
 from heron_tune.schedules.emulator.machine import run_program
 from heron_tune.schedules.families import family_named, plan_for, plans_for
+from heron_tune.schedules.hardware import preset
 from heron_tune.schedules.testdata import make_test_data
 from tests.helpers import config_with, gemm, random_configs, task_of
 
@@ -47,6 +48,7 @@ TECHNIQUES = [
     ("wmma", {"m": 8, "stages": 1}),
     ("mma", {"swizzle": 1, "bypass_l1": 1, "prefetch": 1, "raster": 2}),
     ("mma", {"split": 3}),
+    ("mma", {"persistent": 1, "serpentine": 1, "prefetch": 1, "stages": 3, "raster": 2, "k1": 2, "k2": 1}),
     ("hopper", {"swap": 1, "split": 4}),
     ("hopper", {"multicast": 2, "slots": 2}),
     ("hopper", {"ping_pong": 1, "stream_k": 0, "slots": 1}),
@@ -150,6 +152,18 @@ def test_a_missing_barrier_or_wait_is_noticed(family, helper):
     program = plan.lower(config_with(plan, **SMALL, stages=2, **pins))
     assert is_correct(family, program)
     assert not is_correct(family, without(program, helper))
+
+
+@pytest.mark.parametrize(("steps", "stages", "prefetch"), [(2, 2, 0), (4, 3, 1)])
+def test_a_persistent_block_copies_its_next_tile_during_this_one(steps, stages, prefetch):
+    """Five tiles on two SMs: the blocks have unequal shares, and a tile need not start at the first slot."""
+    plan = plan_for(gemm(150, 32 * steps - 8, 32, gpu=dataclasses.replace(preset("rtx3080"), sms=2)), "mma")
+    pins = {"tile_i": 32, "tile_j": 32, "warps_i": 1, "warps_j": 2, "k1": 2, "k2": 1, "vectorize": 4}
+    program = plan.lower(config_with(plan, persistent=1, stages=stages, prefetch=prefetch, **pins))
+    assert program.launches[0].grid == (2, 1, 1)
+    assert is_correct("mma", program)
+    assert not is_correct("mma", without(program, "syncthreads"))
+    assert not is_correct("mma", without(program, "cp_async_wait"))
 
 
 @pytest.mark.parametrize(

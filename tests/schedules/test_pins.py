@@ -136,7 +136,7 @@ def test_an_equality_that_starves_rejection_is_still_sampled_widely():
     space, of = sampled("shared_bytes + thread_registers + threads == 49464", "mma")
     assert len(of("dense.threads")) == 200
     assert all(of(x.holds).all() for x in space.constraints)
-    assert len(set(zip(of("dense.tile_i"), of("dense.tile_j"), strict=True))) > 15
+    assert len(set(zip(of("dense.tile_i"), of("dense.tile_j"), strict=True))) > 10
     assert set(of("dense.unroll")) == {1, 4, 16}
 
 

@@ -26,7 +26,16 @@ from .multistage import plan_multistage_kernel
 if TYPE_CHECKING:
     from ...emulator import Helpers
 
-UNIT = WarpUnit("mma", MmaIntrinsics, packs_operands=True, splits_k=True, rasterizes=True, swizzles=True)
+UNIT = WarpUnit(
+    "mma",
+    MmaIntrinsics,
+    packs_operands=True,
+    splits_k=True,
+    rasterizes=True,
+    swizzles=True,
+    persists=True,
+    snakes=True,
+)
 
 
 class MmaModel(TensorCoreModel):

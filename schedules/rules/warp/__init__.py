@@ -9,18 +9,17 @@ Their rules emit by applying primitives to one `s_tir` schedule, which `lower.py
 
 from dataclasses import dataclass
 
-from ...aliases import BlockRV, Index
+from ...aliases import BlockRV
 from ...dag import Operand, contraction_in
 from ...errors import InputError
 from ...geometry import Geometry
 from ...glossary import ACCUMULATOR, COMMON, OUTPUT, PARTIAL, SHARED_TILE, STAGING, Entry
 from ...instructions import Unit
-from ...lowering.layout import batch_and_tile, rasterized
 from ...lowering.program import Program
 from ...plan import Plan, PlanBuilder
 from ...space import Binding, Term
 from ...task import Task
-from ..common import raster_group, require_instruction
+from ..common import require_instruction
 from ..pack import PackingKernel
 from .accumulator import FIRST_CP_ASYNC, Accumulator
 from .index_range import limit_indices, require_a_point
@@ -30,6 +29,7 @@ from .lower import lower_schedule
 from .operands import FragmentLoad, SharedCopy
 from .output import BlockTiling, OutputStore, limit_threads
 from .partial import split_k
+from .scheduler import TileScheduler
 from .staging import Staging, WarpTiling
 from .tile_layout import TileLayout
 
@@ -56,6 +56,8 @@ class WarpUnit:
     splits_k: bool = False
     rasterizes: bool = False
     swizzles: bool = False
+    persists: bool = False
+    snakes: bool = False  # its fragments are pairs of instructions, which can go in serpentine order
 
 
 def plan_warp_kernel(task: Task, family: str, unit: WarpUnit) -> Plan:
@@ -76,11 +78,13 @@ def plan_warp_kernel(task: Task, family: str, unit: WarpUnit) -> Plan:
     staging_stage = builder.stage(f"{builder.accumulator}.shared")
     warps = WarpTiling(staging_stage)
     threads = limit_threads(output, warps.count)
-    raster = raster_group(output, blocks.counts[0]) if unit.rasterizes else 1
-    accumulator = Accumulator(builder.stage(builder.accumulator), instruction, blocks, warps.counts, split)
+    scheduler = TileScheduler(output, blocks, split, unit.rasterizes, unit.persists)
+    accumulator = Accumulator(
+        builder.stage(builder.accumulator), instruction, blocks, warps.counts, split, unit.snakes
+    )
     store = OutputStore(output, product, warps.count, split)
     limit_indices(output, blocks, accumulator, store, split)
-    staging = Staging(staging_stage, accumulator, blocks, warps, store.position)
+    staging = Staging(staging_stage, accumulator, blocks, warps, store.position, scheduler.persistent)
 
     fragments, copies = {}, {}
     for x in (product.b, product.a):
@@ -91,6 +95,7 @@ def plan_warp_kernel(task: Task, family: str, unit: WarpUnit) -> Plan:
     packing = PackingKernel(builder, product)
     shared_memory, shared_bytes = builder.plan_shared_memory(output)
     registers = accumulator.limit_registers([fragments[x].registers for x in product.operands], warps.count)
+    scheduler.require_residence(accumulator.stages, shared_bytes, registers, threads)
 
     def emit(at: Binding) -> Program:
         nest = accumulator.tile_loops(at, unit.intrinsics)
@@ -107,34 +112,25 @@ def plan_warp_kernel(task: Task, family: str, unit: WarpUnit) -> Plan:
             fragments[x].tensorize(nest, loads[x])
         accumulator.tensorize(nest)
 
-        def tile_of_block(block: Index) -> Index:
-            if at[raster] == 1:
-                return block
-            rows, columns = (at[count] for count in blocks.counts)
-            batch, within = batch_and_tile(block, product.batches, rows * columns)
-            row, column = rasterized(within, rows, columns, at[raster])
-            return (batch * rows + row) * columns + column
-
         layout = shared_memory.layout(at)
         program = lower_schedule(
             task,
             nest,
             tiles,
             layout,
-            tile_of_block,
+            scheduler.walk(at),
             store.scatter,
             product.concatenations,
             accumulator.promotion,
         )
         return packing.emit_ahead_of(at, program)
 
-    tile_count = blocks.counts[0] * blocks.counts[1] * product.batches
     geometry: Geometry[Term] = Geometry(
         tile=(*blocks.tile, accumulator.k_tiles[0]),
         warp_tile=(accumulator.warp_tile(0), accumulator.warp_tile(1)),
-        tiles=tile_count,
+        tiles=scheduler.tiles,
         k_steps=accumulator.k_steps,
-        blocks=tile_count * split,
+        blocks=scheduler.blocks,
         threads=threads,
         math_warps=warps.count,
         registers=registers,
@@ -143,8 +139,9 @@ def plan_warp_kernel(task: Task, family: str, unit: WarpUnit) -> Plan:
         loads=(copies[product.a].geometry, copies[product.b].geometry),
         store=store.geometry(staging.row_elements, staging.pitch_bytes),
         split=split,
-        raster=raster,
+        raster=scheduler.raster,
         prefetch=accumulator.prefetch,
+        serpentine=accumulator.serpentine,
         unroll=store.unroll,
         packs=packing.geometry,
         promote=accumulator.promotion.interval if accumulator.promotion else 0,

@@ -18,7 +18,7 @@ from ..common import AXES
 from .intrinsics import Intrinsics
 from .loop_nest import LoopNest
 from .output import BlockTiling
-from .pipeline import MAINLOOP, PREFETCH
+from .pipeline import MAINLOOP, PREFETCH, SERPENTINE
 from .promotion import Promotion
 
 MAX_UNROLLED = 256  # instructions in the mainloop's body; compile time grows with them
@@ -27,7 +27,13 @@ FIRST_CP_ASYNC = 80  # compute capability
 
 class Accumulator:
     def __init__(
-        self, stage: Stage, instruction: Instruction, blocks: BlockTiling, warps: Sequence[Expr], split: Term
+        self,
+        stage: Stage,
+        instruction: Instruction,
+        blocks: BlockTiling,
+        warps: Sequence[Expr],
+        split: Term,
+        may_snake: bool,
     ) -> None:
         self._stage, self.instruction = stage, instruction
         self._blocks, self._warps, self._split = blocks, warps, split
@@ -60,6 +66,12 @@ class Accumulator:
         stage.require(
             self.prefetch.implies((self.stages > 1) & (k1 > 1)), "prefetch needs a pipeline and a k1"
         )
+        self.serpentine: Term = 0
+        if may_snake:
+            self.serpentine = snakes = stage.knob(
+                "serpentine", (0, 1), "go down one column of accumulators and up the next"
+            )
+            stage.require(snakes.implies(self._fragments[0] > 1), "a column has several accumulators")
         self.promotion = Promotion(stage, k0, tile_k) if stage.task.problem.sums_in_fp16 else None
         each = self.promotion.fragment_registers if self.promotion else 8
         self._registers = stage.derive("registers", count * each)
@@ -87,7 +99,8 @@ class Accumulator:
             for axis, loop in enumerate((i, j))
         )
         k0, k1, k2, k3 = sch.split(k, [None, at[self._k1], at[self._k2], self.instruction.k])
-        sch.reorder(i0, j0, i1, j1, k0, k1, k2, i2, j2, i3, j3, k3)
+        sweep = (j2, i2) if at[self.serpentine] else (i2, j2)
+        sch.reorder(i0, j0, i1, j1, k0, k1, k2, *sweep, i3, j3, k3)
         grid, warp = sch.fuse(*batch, i0, j0), sch.fuse(i1, j1)
         if k_slice is not None:
             sch.bind(k_slice, "blockIdx.y")
@@ -103,6 +116,7 @@ class Accumulator:
 
     def tensorize(self, nest: LoopNest) -> None:
         sch, (k0, k1, _) = nest.sch, nest.k_levels
+        down_a_column = sch.get_loops(nest.product)[-4]
         clearing = sch.decompose_reduction(nest.product, k0)
         sch.tensorize(sch.get_loops(clearing)[-2], nest.intrinsics.named("fill"))
         sch.tensorize(nest.fragment, nest.intrinsics.named("multiply"))
@@ -110,6 +124,8 @@ class Accumulator:
         sch.annotate(k0, "disable_unroll", 1)
         if nest.at[self.prefetch]:
             sch.annotate(k1, PREFETCH, 1)
+        if nest.at[self.serpentine]:
+            sch.annotate(down_a_column, SERPENTINE, 1)
 
     def _padded_product(self, at: Binding) -> PrimFunc:
         """The DAG as a matrix product over whole tiles, with a leading axis for the slices of split-K."""

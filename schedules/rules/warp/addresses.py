@@ -32,7 +32,8 @@ def split_addresses(body: Stmt) -> Stmt:
         if buffer.scope() not in _SPLIT_SCOPES:
             return [argument]
         itemsize = ir.itemsize(buffer.dtype)
-        if math.prod(map(int, buffer.shape)) * itemsize > LARGEST_INDEX:  # an offset counts bytes, in an int
+        # An offset counts bytes, in an int. If it is negative, the rest of the index lies past the tensor.
+        if math.prod(map(int, buffer.shape)) * max(itemsize, 2) > LARGEST_INDEX:
             return [argument, tirx.const(0)]
         varying = fixed = tirx.const(0)
         for term in _terms(indices[0], 1):
@@ -55,6 +56,9 @@ def _terms(expr: IRExpr, factor: int) -> Iterator[IRExpr]:
     if isinstance(expr, tirx.Add):
         yield from _terms(expr.a, factor)
         yield from _terms(expr.b, factor)
+    elif isinstance(expr, tirx.Sub):
+        yield from _terms(expr.a, factor)
+        yield from _terms(expr.b, -factor)
     elif isinstance(expr, tirx.Mul) and isinstance(expr.b, tirx.IntImm):
         yield from _terms(expr.a, factor * int(expr.b))
     else:

@@ -7,7 +7,7 @@ import tvm
 from tvm import s_tir, tirx
 
 from ... import ir
-from ...aliases import IRExpr, PrimFunc, Stmt
+from ...aliases import PrimFunc, Stmt
 from ...dag.concatenation import Concatenation
 from ...lowering.hiding import despite_overflow, hide_constants, hiding
 from ...lowering.program import Program, assemble, cuda_source
@@ -16,8 +16,9 @@ from ...task import Task
 from .addresses import split_addresses
 from .loop_nest import LoopNest
 from .pieces import read_in_place
-from .pipeline import mainloop, synchronize
+from .pipeline import Pipeline, mainloop
 from .promotion import Promotion
+from .scheduler import TileWalk, block_axis
 from .tile_layout import TileLayout, place_tiles
 
 
@@ -26,7 +27,7 @@ def lower_schedule(
     nest: LoopNest,
     tiles: dict[str, TileLayout],
     shared: SharedLayout,
-    tile_of_block: Callable[[IRExpr], IRExpr],
+    walk: TileWalk,
     scatter: Callable[[Stmt], Stmt],
     concatenations: Sequence[Concatenation],
     promotion: Promotion | None,
@@ -46,8 +47,9 @@ def lower_schedule(
         module = lower(module)
 
     def expand(body: Stmt) -> Stmt:
-        body = synchronize(place_tiles(body, tiles, shared, mainloop(body).loop_var))
-        return promotion.rewrite(nest, body) if promotion else body
+        pipeline, k0 = Pipeline(walk, block_axis(product).var), mainloop(body).loop_var
+        body = pipeline.synchronize(place_tiles(body, tiles, shared, pipeline.turn))
+        return promotion.rewrite(nest, body, k0) if promotion else body
 
     # The product is the first kernel. With split-K, one that adds up the slices follows.
     function = functools.reduce(read_in_place, concatenations, module["main"])
@@ -57,14 +59,7 @@ def lower_schedule(
 
     # Last, because the simplifier proves more about bounds from the plain block index.
     product, *rest = ir.statements(function.body)
-    attributes = [x for x in ir.find(product, tirx.AttrStmt) if x.attr_key == "thread_extent"]
-    (block,) = (x.node.var for x in attributes if x.node.thread_tag == "blockIdx.x")
-    tile = tirx.Var("tile", "int32")
-
-    def reorder(body: Stmt) -> Stmt:
-        return ir.sequence([tirx.Bind(tile, tile_of_block(block)), ir.substitute(body, (block, tile))])
-
-    function = function.with_body(ir.sequence([ir.inside_threads(product, reorder), *rest]))
+    function = function.with_body(ir.sequence([walk.deal_out(product), *rest]))
     helpers = cuda_source(__package__, "warp") + nest.intrinsics.helpers()
     return assemble(task, function, helpers, rewrite_flat=split_addresses)
 

@@ -16,7 +16,7 @@ import tvm
 from tvm import tirx
 
 from ... import ir
-from ...aliases import Buffer, IRExpr, IRNode, Stmt
+from ...aliases import Buffer, IRExpr, IRNode, Stmt, Var
 from ...ops.fp16_sums import MOST_TERMS
 from ...plan import Stage
 from ...space import Expr, where
@@ -38,9 +38,9 @@ class Promotion:
         stage.require(terms <= MOST_TERMS, "fp16 sums stay within the error bound")
         self.fragment_registers = 4 + 8 * (self.interval != NEVER)
 
-    def rewrite(self, nest: LoopNest, body: Stmt) -> Stmt:
-        """`body` is one thread's, once it has been pipelined."""
-        f, k0 = nest.intrinsics, mainloop(body).loop_var
+    def rewrite(self, nest: LoopNest, body: Stmt, k0: Var) -> Stmt:
+        """`body` is one thread's, once it has been pipelined. `k0` is the step along k."""
+        f, counter = nest.intrinsics, mainloop(body).loop_var
         buffers = (x.buffer for x in ir.find(body, tirx.AllocBuffer))
         (accumulator,) = (x for x in buffers if x.scope() == f.scope("accumulator") and x.dtype == "float32")
         unpromoted = tirx.decl_buffer(
@@ -50,7 +50,7 @@ class Promotion:
         corners = list(itertools.product(range(0, rows, f.m), range(0, columns, f.n)))
 
         def visit_loop(loop: Stmt) -> Stmt:
-            if not loop.loop_var.same_as(k0):
+            if not loop.loop_var.same_as(counter):
                 return loop
             step = [_moved(loop.body, accumulator, unpromoted)]
             if interval := nest.at[self.interval]:

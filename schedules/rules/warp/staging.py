@@ -1,7 +1,7 @@
 """Stage `dense.*.accumulator.shared`: each warp stores its accumulator fragments to shared memory.
 
 A fragment's layout is opaque, so the result passes through shared memory to be reordered. It reuses the
-memory of the operands.
+memory of the operands, unless a persistent block is already filling that for its next tile.
 
     before:  sums[i, j] += ...
     after:   accumulator[i, j] += ...;  for each fragment: staged[i, j] = accumulator[i, j]
@@ -13,7 +13,7 @@ from ...aliases import BlockRV, LoopRV
 from ...ir import SHARED
 from ...plan import Stage
 from ...shared_memory import Arena
-from ...space import Expr, pick, where
+from ...space import Expr, Term, pick, where
 from ..common import AXES
 from .accumulator import Accumulator
 from .loop_nest import LoopNest
@@ -22,6 +22,7 @@ from .pipeline import STAGE_RESULT
 from .tile_layout import TILE_ALIGNMENT, TileLayout
 
 WARPS = (1, 2, 3, 4, 8)
+LAST = -9  # a priority below those of the operands' tiles
 
 
 class WarpTiling:
@@ -44,7 +45,13 @@ class StagedResult:
 
 class Staging:
     def __init__(
-        self, stage: Stage, accumulator: Accumulator, blocks: BlockTiling, warps: WarpTiling, position: Expr
+        self,
+        stage: Stage,
+        accumulator: Accumulator,
+        blocks: BlockTiling,
+        warps: WarpTiling,
+        position: Expr,
+        persistent: Term,
     ) -> None:
         self._accumulator, self._position = accumulator, position
         for axis, name in enumerate(AXES):
@@ -55,7 +62,9 @@ class Staging:
         rows = where(position == BY_FRAGMENT_ROW, warps.counts[0] * accumulator.shape[0], blocks.tile[0])
         itemsize = accumulator.instruction.accumulator.size
         size = stage.derive("bytes", rows * self._pitch * itemsize)
-        self._buffer = stage.shared_buffer(size, TILE_ALIGNMENT, Arena.AFTER_MAINLOOP)
+        self._persistent, own = persistent, size * (persistent > 0) if isinstance(persistent, Expr) else 0
+        self._overlay = stage.shared_buffer(size, TILE_ALIGNMENT, Arena.AFTER_MAINLOOP)
+        self._own = stage.shared_buffer(own, TILE_ALIGNMENT, priority=LAST)
         self.pitch_bytes = self._pitch * itemsize
         self.row_elements = pick(
             position, [blocks.tile[1], accumulator.warp_tile(1)]
@@ -81,4 +90,5 @@ class Staging:
         barrier = "syncthreads" if at[self._position] == BY_BLOCK else "syncwarp"
         sch.annotate(result.column_loop if by_rows else result.row_loop, STAGE_RESULT, barrier)
         live_rows = (at[self._accumulator.shape[0]], at[self._accumulator.warp_tile(0)]) if by_rows else None
-        return {name: TileLayout(self._buffer, live_rows=live_rows)}
+        buffer = self._own if at[self._persistent] else self._overlay
+        return {name: TileLayout(buffer, live_rows=live_rows)}
