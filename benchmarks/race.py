@@ -16,6 +16,7 @@ from heron_tune.schedules.task import Task
 from heron_tune.schedules.testdata import TestData
 
 SECONDS_EACH = 0.15  # of timed replays, for each contender
+SUSTAINED_FROM, SUSTAINED_TURN = 150e-6, 0.5  # seconds: such a kernel and its fastest peer also run alone
 
 
 @functools.lru_cache(maxsize=1)
@@ -54,7 +55,13 @@ def race(
     if with_triton:
         replays["triton"] = pytorch.Replay(task, bench, _triton(task.problem))
     timings = bench.race(list(replays.values()), SECONDS_EACH * len(replays))
-    return {
+    times = {
         name: {"us": x.seconds * 1e6, "spread": x.spread, "clock_mhz": x.clock_mhz or 0}
         for name, x in zip(replays, timings, strict=True)
     }
+    if timings[0].seconds >= SUSTAINED_FROM:
+        peer = min(list(times)[1:], key=lambda name: times[name]["us"])
+        pair = "heron_tune", peer
+        for name, x in zip(pair, bench.sustain([replays[x] for x in pair], SUSTAINED_TURN), strict=True):
+            times[name] |= {"sustained_us": x.seconds * 1e6, "sustained_clock_mhz": x.clock_mhz or 0}
+    return times

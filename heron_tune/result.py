@@ -38,6 +38,8 @@ class Result:
     estimate_ms: float  # by the analytic model; if nothing was measured, with a warm start's corrections
     tflops: float  # from the latency, or else from the estimate
     roofline_share: float
+    clock_mhz: float | None = None  # the SMs' mean clock while the latency was measured, on a GPU
+    sustained: bool = False  # whether that was under the kernel's own load, rather than in turns with others
     vendor: str | None = None  # cuBLASLt or PyTorch, if one of them was timed in the finalists' race
     vendor_ms: float | None = None
     vendor_ratio: float | None = None  # its time over ours, so above 1 ours is faster

@@ -59,3 +59,5 @@ class Outcome:
     run_seconds: float = 0.0
     source_code: str | None = None  # for finalists only
     vendor: VendorTime | None = None  # for finalists, if the vendor was invited to their race
+    clock_mhz: float | None = None  # for finalists on a GPU: the SMs' mean clock while they were timed
+    sustained: bool = False  # whether it was timed under its own load, rather than in turns with others

@@ -182,6 +182,8 @@ def _details(result: Result) -> list[str]:
     lines = [
         f"{result.name}: {_STOPS[result.stopped_by]}; warm start {result.warm_start}; log in {result.records}"
     ]
+    if result.sustained and result.clock_mhz:
+        lines.append(f"  timed under sustained load, at {result.clock_mhz:,.0f} MHz")
     if result.vendor:
         lines.append(f"  vendor: {result.vendor_note}")
     if spent := result.seconds:

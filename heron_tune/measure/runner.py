@@ -60,6 +60,14 @@ class VendorRunner(Protocol):
         """
 
 
+@runtime_checkable
+class SustainingRunner(Protocol):
+    """An optional method, of runners whose device slows down at its power limit."""
+
+    def sustain(self, candidates: Sequence[Candidate], seconds: float) -> list[Outcome]:
+        """As `confirm`, but each kernel is timed under its own load, in about so many `seconds` for all."""
+
+
 def invite_vendor(runner: Runner, task: Task, budget: float | None = None) -> None:
     if isinstance(runner, VendorRunner):
         runner.invite_vendor(task, budget or math.inf)

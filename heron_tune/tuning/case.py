@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -25,9 +26,9 @@ from heron_tune.search.portfolio import Portfolio
 from heron_tune.store.history import fastest, valid_in
 from heron_tune.store.library import Library
 from heron_tune.store.logs import CaseFolder, Record, Run
-from heron_tune.trial import Candidate, Outcome, VendorTime
+from heron_tune.trial import Candidate, Outcome
 
-from .finalists import keep_winner, no_kernel, result_of, run_finals
+from .finalists import keep_winner, no_kernel, result_of, run_finals, run_off_seconds
 from .models import cost_model_for, steering
 from .progress import Observer
 from .seeds import WarmStart
@@ -39,6 +40,7 @@ FEWEST_ROUNDS, SMALLEST_ROUND = 4, 8  # only with a pretrained model, which rank
 ESTIMATED_ROUNDS = 12  # at most: the analytic model answers at once, so only the search takes time
 NETWORK_BREADTH = 0.1  # of a lone case's first search, during which the builders would run out of work
 FINALS_SECONDS = 1.5  # kept back from a time budget
+RUN_OFF_SHARE = 0.15  # of a time budget: the most that is kept back for a run-off too
 
 
 def training_for(settings: Settings, runner: Runner) -> Training:
@@ -67,11 +69,12 @@ class CaseTuner:
         """The cases of a network have a `shared` model. A measured winner is added to the `library`.
 
         Studies give no `warm` start, whatever the settings say, so that no earlier run sways their findings.
-        Nor do their finals race the vendor.
+        Nor do their finals have the vendor or a run-off.
         """
         self._started = time.monotonic()
         self._case, self._settings, self._runner = case, settings, runner
-        races_vendor = settings.vendor and warm is not None and not case.problem.rows
+        self._is_study = warm is None
+        races_vendor = settings.vendor and not self._is_study and not case.problem.rows
         self._warm = warm = warm or WarmStart()
         self._in_network = shared is not None
         self.folder, self._observer, self._library = folder, observer, library
@@ -130,10 +133,11 @@ class CaseTuner:
 
     def run(self, deadline: float | None) -> Result:
         self._observer.case_started(self._case.name, self._resumed, self._settings.max_trials, deadline)
+        spare = RUN_OFF_SHARE * (deadline - time.monotonic()) if deadline else math.inf
         try:
-            self._explore(deadline and deadline - FINALS_SECONDS)
+            self._explore(deadline and deadline - FINALS_SECONDS - self._run_off(spare))
             self._runner.abandon()
-            result = self.finish()
+            result = self.finish(spare)
         except KeyboardInterrupt:
             if so_far := self.best_so_far():
                 self._observer.case_finished(so_far)
@@ -226,24 +230,27 @@ class CaseTuner:
         self._search.release_memory()
         self.folder.journal.rest()
 
-    def finish(self) -> Result:
-        """Run the finals, and keep the winner's files."""
+    def finish(self, spare: float = 0) -> Result:
+        """Run the finals, with a run-off if there are seconds to `spare`, and keep the winner's files."""
         self._stop_collecting()
         self._report_round()
         if not (self._search.trained_on or self._in_network):  # so that the shortest run says where it trains
             self._search.train()
         start = time.monotonic()
-        winner, outcome = run_finals(self._runner, self.task, self.records)
+        winner, outcome = run_finals(self._runner, self.task, self.records, self._run_off(spare))
         self._seconds["finals"] = time.monotonic() - start
         assert outcome.seconds and outcome.source_code
         equations = str(plan_for(self.task, winner.family).space)
-        result = self._result(winner, outcome.seconds, self._stopped_by, outcome.vendor)
+        result = self._result(winner, outcome.seconds, self._stopped_by, outcome)
         source_file = "best.ll" if isinstance(self.task.hardware, Cpu) else "best.cu"
         self.folder.keep_best(result.to_json(), source_file, outcome.source_code, equations)
         if self._library and self._runner.source == "measured":
             keep_winner(self._library, record := self._record_of(winner, outcome))
             self._warm.remember(record)
         return result
+
+    def _run_off(self, spare: float) -> float:
+        return 0 if self._is_study else run_off_seconds(self._runner, self.task, spare)
 
     def finish_without_finals(self) -> Result:
         """For a piece of a range, whose finals are those of the range's table."""
@@ -273,7 +280,7 @@ class CaseTuner:
         return "exhausted" if self._exhausted else "max_trials"
 
     def _result(
-        self, winner: Candidate, seconds: float, stopped_by: str, vendor: VendorTime | None = None
+        self, winner: Candidate, seconds: float, stopped_by: str, final: Outcome | None = None
     ) -> Result:
         spent = {"total": time.monotonic() - self._started, **self._seconds}
         spent |= {"search": self._search.search_seconds, "train": self._search.train_seconds}
@@ -286,7 +293,7 @@ class CaseTuner:
             self.records,
             source=self._runner.source,
             cache=self._settings.cache,
-            vendor=vendor,
+            final=final,
             count=self._case.weight if self._in_network else None,
             records=self.folder.log_path,
             new_trials=len(self.records) - self._resumed,

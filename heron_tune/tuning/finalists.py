@@ -2,13 +2,14 @@
 
 import dataclasses
 import logging
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from heron_tune.config import Case
 from heron_tune.measure.estimate import estimates
-from heron_tune.measure.runner import Runner
+from heron_tune.measure.runner import Runner, SustainingRunner
 from heron_tune.result import Result
 from heron_tune.schedules.analytic import roofline_seconds
 from heron_tune.schedules.errors import HeronTuneError, JobError
@@ -16,30 +17,53 @@ from heron_tune.schedules.task import Task
 from heron_tune.store.history import candidate_for, fastest
 from heron_tune.store.library import Library
 from heron_tune.store.logs import Record
-from heron_tune.trial import Candidate, Failure, Outcome, Source, VendorTime
+from heron_tune.trial import Candidate, Failure, Outcome, Source
 
 logger = logging.getLogger("heron_tune")
 
 HEATS = 3  # if every finalist fails, the next best take their places, this many times in all
+RUN_OFF_SIZE, RUN_OFF_SECONDS = 3, 4.0  # the clock swings with a period of about a second
+POWER_BOUND = 10e-6  # seconds of arithmetic at the peak rate, from which a kernel can reach the power limit
 
 
-def run_finals(runner: Runner, task: Task, records: Sequence[Record]) -> tuple[Candidate, Outcome]:
+def run_off_seconds(runner: Runner, task: Task, spare: float = math.inf) -> float:
+    """What the leaders of a task's finals get under sustained load, if so many seconds are to `spare`."""
+    is_due = isinstance(runner, SustainingRunner) and task.flops / task.peak_flops >= POWER_BOUND
+    return RUN_OFF_SECONDS if is_due and spare >= RUN_OFF_SECONDS else 0
+
+
+def run_finals(
+    runner: Runner, task: Task, records: Sequence[Record], run_off: float = 0
+) -> tuple[Candidate, Outcome]:
     """The winner and its second timing. The first is biased, as it was picked for being low."""
     if ranked := fastest(task, records, HEATS * runner.finalists):
-        return best_of(runner, task, ranked)
+        return best_of(runner, task, ranked, run_off)
     raise no_kernel(task, [record.failure for record in records if record.failure])
 
 
-def best_of(runner: Runner, task: Task, ranked: Sequence[Candidate]) -> tuple[Candidate, Outcome]:
-    failures = []
-    for start in range(0, len(ranked), runner.finalists):
-        heat = ranked[start : start + runner.finalists]
-        results = list(zip(heat, runner.confirm(heat), strict=True))
-        for failure in (outcome.failure for _, outcome in results if outcome.failure):
+def best_of(
+    runner: Runner, task: Task, ranked: Sequence[Candidate], run_off: float = 0
+) -> tuple[Candidate, Outcome]:
+    failures: list[Failure] = []
+
+    def fastest_first(
+        heat: Sequence[Candidate], outcomes: Sequence[Outcome]
+    ) -> list[tuple[Candidate, Outcome]]:
+        for failure in (x.failure for x in outcomes if x.failure):
             failures.append(failure)
             logger.warning("A finalist failed and was left out: %s: %s", failure.cause, failure.message)
-        if passed := [result for result in results if not result[1].failure]:
-            return min(passed, key=lambda result: result[1].seconds or 0)
+        passed = (x for x in zip(heat, outcomes, strict=True) if not x[1].failure)
+        return sorted(passed, key=lambda result: result[1].seconds or 0)
+
+    for start in range(0, len(ranked), runner.finalists):
+        heat = ranked[start : start + runner.finalists]
+        passed = fastest_first(heat, runner.confirm(heat))
+        # In turns, kernels share one clock. Under its own load, one that needs less energy gets a higher.
+        if passed and run_off and isinstance(runner, SustainingRunner):
+            leaders = [candidate for candidate, _ in passed[:RUN_OFF_SIZE]]
+            passed[:RUN_OFF_SIZE] = fastest_first(leaders, runner.sustain(leaders, run_off))
+        if passed:
+            return passed[0]
     raise no_kernel(task, failures)
 
 
@@ -79,11 +103,12 @@ def result_of(
     *,
     source: Source,
     cache: str,
-    vendor: VendorTime | None = None,
+    final: Outcome | None = None,
     **run: Any,
 ) -> Result:
-    """`run` holds the Result's other fields, which say how the run went."""
-    task, cold = winner.task, cache == "cold"
+    """`final` is the winner's outcome in the finals. `run` holds the fields that say how the run went."""
+    task, cold, final = winner.task, cache == "cold", final or Outcome()
+    vendor = final.vendor
     return Result(
         name=name,
         op=task.problem.op,
@@ -96,6 +121,8 @@ def result_of(
         estimate_ms=(estimates([winner], cold)[0] if source == "measured" else seconds) * 1e3,
         tflops=task.flops / seconds / 1e12,
         roofline_share=roofline_seconds(task, cold) / seconds,
+        clock_mhz=final.clock_mhz and round(final.clock_mhz),
+        sustained=final.sustained,
         vendor=vendor.library if vendor else None,
         vendor_ms=vendor.seconds * 1e3 if vendor and vendor.seconds else None,
         vendor_ratio=vendor.seconds / seconds if vendor and vendor.seconds else None,

@@ -28,7 +28,7 @@ from heron_tune.store.ranges import MOST_KERNELS, part_of
 from heron_tune.trial import Candidate
 
 from .budget import BORROWED_ROUND, Budget, expected_gain, has_converged
-from .case import ROUND, CaseTuner, round_size, training_for
+from .case import FINALS_SECONDS, ROUND, CaseTuner, round_size, training_for
 from .finalists import for_each_name
 from .progress import Observer
 from .ranges import RangeTuner
@@ -77,8 +77,9 @@ class Layer:
         worked = [record for record in self.tuner.records if record.seconds]
         return [record.candidate for record in sorted(worked, key=lambda x: x.seconds or 0)[:count]]
 
-    def finish(self) -> None:
-        self.results = for_each_name(self.tuner.finish(), self.cases)
+    def finish(self, allowance: float | None) -> None:
+        spare = math.inf if allowance is None else allowance - FINALS_SECONDS
+        self.results = for_each_name(self.tuner.finish(spare), self.cases)
 
     def finish_early(self) -> None:
         if not self.results and (result := self.tuner.best_so_far()):
@@ -245,8 +246,8 @@ class NetworkTuner:
         for place, layer in enumerate(layers, 1):
             self._announce(f"finals, {place} of {len(layers) + len(ranges)}")
             turn_of_layer = self._finals_turn(sum(turns), len(layers) - place)
-            with turn_of_layer, self._dropping_on_failure(layer.tuner.task, layer.cases):
-                layer.finish()
+            with turn_of_layer as allowance, self._dropping_on_failure(layer.tuner.task, layer.cases):
+                layer.finish(allowance)
         for place, whole in enumerate(ranges, 1):
             self._announce(f"finals, {len(layers) + place} of {len(layers) + len(ranges)}")
             turn = functools.partial(self._finals_turn, sum(turns[place:]))

@@ -18,7 +18,7 @@ from heron_tune.store.lookup import SourceCase, cases_in, stand_in_for
 from heron_tune.store.ranges import LoggedRange
 from heron_tune.trial import Candidate, Outcome
 
-from .finalists import best_of, result_of, run_finals
+from .finalists import best_of, result_of, run_finals, run_off_seconds
 from .progress import Observer
 from .ranges import table_result
 from .seeds import WarmStart
@@ -107,7 +107,7 @@ def _replay_ours(case: LoggedCase, task: Task, runner: Runner, settings: Setting
         winner, outcome = best_of(runner, task, [with_pins(logged, settings.set, settings.require)])
         changed = changes(logged, winner)
     else:
-        winner, outcome = run_finals(runner, task, records)
+        winner, outcome = run_finals(runner, task, records, run_off_seconds(runner, task))
     # Of the case's logs, the Result names the one that holds the winner.
     holder = case.where(lambda x: x.candidate.config == winner.config and x.hardware == records[0].hardware)
     result = _result(holder if holder.logs else case, winner, outcome, records, runner, settings)
@@ -142,7 +142,7 @@ def _result(
         records,
         source=runner.source,
         cache=settings.cache,
-        vendor=outcome.vendor,
+        final=outcome,
         records=case.log,
         stopped_by="replay",
     )

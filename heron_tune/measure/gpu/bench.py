@@ -263,11 +263,14 @@ def measure(kernels: Sequence[Kernel]) -> list[Outcome]:
     return [_in_use().measure(kernel) for kernel in kernels]
 
 
-def race(kernels: Sequence[Kernel], seconds: float = RACE_SECONDS) -> list[Outcome]:
+def race(kernels: Sequence[Kernel], seconds: float = RACE_SECONDS, sustained: bool = False) -> list[Outcome]:
     bench = _in_use()
     loaded = [LoadedKernel(kernel) for kernel in kernels]
-    timings = bench.race([bench.graph(kernel, bench.race_calls) for kernel in loaded], seconds)
-    return [Outcome(timing.seconds, timing.spread) for timing in timings]
+    replays = [bench.graph(kernel, bench.race_calls) for kernel in loaded]
+    timings = (
+        bench.sustain(replays, seconds / (2 * len(replays))) if sustained else bench.race(replays, seconds)
+    )
+    return [Outcome(x.seconds, x.spread, clock_mhz=x.clock_mhz, sustained=sustained) for x in timings]
 
 
 def _in_use() -> Bench:

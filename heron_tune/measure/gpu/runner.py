@@ -95,11 +95,19 @@ class GpuRunner:
         self._epoch += 1
 
     def confirm(self, candidates: Sequence[Candidate]) -> list[Outcome]:
+        return self._finals(candidates, self.race)
+
+    def sustain(self, candidates: Sequence[Candidate], seconds: float) -> list[Outcome]:
+        return self._finals(candidates, functools.partial(self.race, sustained_seconds=seconds))
+
+    def _finals(
+        self, candidates: Sequence[Candidate], race: Callable[[Task, Sequence[Kernel]], list[Outcome]]
+    ) -> list[Outcome]:
         leaders = self._leaders.pop(candidates[0].task, [])
         builds = [self._builders.spawn(self._kernel_of, x, leaders) for x in candidates]
         results = [build.result() for build in builds]
         kernels = [result for result in results if isinstance(result, Kernel)]
-        raced = iter(self._builders.spawn(self.race, candidates[0].task, kernels).result())
+        raced = iter(self._builders.spawn(race, candidates[0].task, kernels).result())
         return [
             Outcome(failure=x)
             if isinstance(x, Failure)
@@ -110,12 +118,12 @@ class GpuRunner:
     def measure(self, task: Task, kernel: Kernel, wanted: Callable[[], bool] = lambda: True) -> Outcome:
         return self._on_gpu(task, wanted, bench.measure, kernel)[0]
 
-    def race(self, task: Task, kernels: Sequence[Kernel]) -> list[Outcome]:
+    def race(self, task: Task, kernels: Sequence[Kernel], sustained_seconds: float = 0) -> list[Outcome]:
         """Time `kernels` in turns. Each runs alone first, so that a fault is blamed on the right one."""
         outcomes = [self.measure(task, kernel) for kernel in kernels]
         passed = [index for index, outcome in enumerate(outcomes) if not outcome.failure]
         if passed:
-            raced = self._race_checked(task, [kernels[index] for index in passed])
+            raced = self._race_checked(task, [kernels[index] for index in passed], sustained_seconds)
             for index, outcome in zip(passed, raced, strict=True):
                 outcomes[index] = outcome
         return outcomes
@@ -130,17 +138,18 @@ class GpuRunner:
         self._builders.close()
         self._worker.close()
 
-    def _race_checked(self, task: Task, kernels: Sequence[Kernel]) -> list[Outcome]:
+    def _race_checked(self, task: Task, kernels: Sequence[Kernel], sustained_seconds: float) -> list[Outcome]:
         """If the vendor's process cannot run the race, the trials' process runs it without the vendor."""
-        absent = None
+        absent, seconds, sustained = None, sustained_seconds or self._race_seconds, sustained_seconds > 0
         if self._vendor.is_invited(task):
             try:
-                return self._vendor.race(task, kernels, self._race_seconds)
+                return self._vendor.race(task, kernels, seconds, sustained)
             except JobError as reason:
                 absent = VendorTime(str(reason))
-        job = functools.partial(bench.race, seconds=self._race_seconds)
+        job = functools.partial(bench.race, seconds=seconds, sustained=sustained)
         return [
-            dataclasses.replace(x, vendor=absent) for x in self._on_gpu(task, lambda: True, job, *kernels)
+            dataclasses.replace(x, vendor=absent)
+            for x in self._on_gpu(task, lambda: True, job, *kernels, patience=seconds)
         ]
 
     def _trial(self, candidate: Candidate, wanted: Callable[[], bool]) -> Outcome:
@@ -162,7 +171,12 @@ class GpuRunner:
         return kept or self._builders.build(candidate).result
 
     def _on_gpu(
-        self, task: Task, wanted: Callable[[], bool], job: Callable[..., Any], *kernels: Kernel
+        self,
+        task: Task,
+        wanted: Callable[[], bool],
+        job: Callable[..., Any],
+        *kernels: Kernel,
+        patience: float = 0,
     ) -> list[Outcome]:
         data = self._test_data(task)
         with self._lock:
@@ -172,7 +186,7 @@ class GpuRunner:
             start = time.perf_counter()
             outcomes: list[Outcome]
             try:
-                outcomes = self._worker.call(self._timeout * len(kernels), job, kernels)
+                outcomes = self._worker.call(self._timeout * len(kernels) + patience, job, kernels)
             except (RemoteError, WorkerTimeout, WorkerCrash) as error:
                 causes = {RemoteError: Cause.CUDA_ERROR, WorkerTimeout: Cause.RUN_TIMEOUT}
                 failure = Failure(causes.get(type(error), Cause.RUN_CRASH), str(error))

@@ -108,7 +108,7 @@ def test_a_cold_network_on_a_10_gb_card_keeps_its_benches(open_runner, gpu, made
 
 
 def test_finalists_are_not_built_again_unless_they_come_from_an_earlier_run(runner, monkeypatch):
-    monkeypatch.setattr(bench, "race", lambda kernels, seconds: [Outcome(1e-3)] * len(kernels))
+    monkeypatch.setattr(bench, "race", lambda kernels, **_: [Outcome(1e-3)] * len(kernels))
     tried, logged = (Candidate(A, "mma", {"tile": tile}) for tile in (64, 128))
     runner.submit([tried])
     outcomes = runner.confirm([tried, logged])

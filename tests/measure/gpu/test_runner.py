@@ -131,3 +131,15 @@ def test_split_sums_repeat_bit_for_bit(runner, pins):
         outputs.add(tensors["dense"].read(np.float32).tobytes())
     (output,) = outputs
     np.testing.assert_allclose(np.frombuffer(output, np.float32), data.expected.ravel(), atol=data.absolute)
+
+
+@pytest.mark.gpu
+def test_finalists_are_timed_under_sustained_load_with_their_clocks(runner):
+    plan = hopper_plan(runner, 2048, 2048, 2048)
+    fast, slow = (
+        Candidate(plan.task, "hopper", config_with(plan, tile_i=x, tile_j=x, split=1, multicast=1, stages=4))
+        for x in (128, 16)
+    )
+    outcomes = runner.sustain([fast, slow], 0.4)
+    assert all(x.sustained and 200 < x.clock_mhz < 1.3 * runner.hardware.clock_mhz for x in outcomes)
+    assert outcomes[0].seconds < outcomes[1].seconds
