@@ -87,6 +87,6 @@ extern "C" __global__ void pause(u64 clocks) {
 extern "C" __global__ void read_clocks(ulonglong2* reading) {
   unsigned sm;
   u64 now;
-  asm volatile("mov.u32 %0, %%smid; mov.u64 %1, %%globaltimer;" : "=r"(sm), "=l"(now));
+  asm("mov.u32 %0, %%smid; mov.u64 %1, %%globaltimer;" : "=r"(sm), "=l"(now));
   if (sm == 0 && threadIdx.x == 0) *reading = make_ulonglong2(clock64(), now);
 }

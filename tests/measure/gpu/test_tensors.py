@@ -24,6 +24,9 @@ AS_ONE_THREAD = """
 struct Index { unsigned x, y; };
 typedef Index uint4;
 static const Index blockIdx{0}, threadIdx{0}, blockDim{1}, gridDim{1};
+struct ulonglong2 { unsigned long long x, y; };
+#define make_ulonglong2(x, y) ulonglong2{x, y}
+#define asm(...)
 typedef _Float16 __half;
 typedef short __nv_bfloat16;
 static void atomicAdd(unsigned long long* total, unsigned long long x) { *total += x; }
