@@ -66,6 +66,7 @@ OTHERS = [
     Problem("c2d_nhwc", (1, 35, 33, 48, 70, 1, 7, 1, 2, 1), INT8, INT32, epilogue=FUSED),
     Problem("c2d_ohwi", (8, 14, 14, 256, 256, 3, 3, 1, 1, 1), dependent_launch=True),
     Problem("c2d_ohwi", (2, 23, 19, 24, 50, 3, 2, 2, 1, 1), epilogue=("silu", "gate")),
+    Problem("c2d_ohwi", (3, 61, 47, 3, 64, 7, 7, 2, 3, 1), epilogue=FUSED),
     Problem("dil", (8, 28, 28, 128, 256, 1, 1, 2, 0, 2)),
     Problem("dil", (3, 29, 31, 40, 72, 3, 2, 2, 1, 3), TFLOAT32, FLOAT32),
     Problem("c3d", (2, 4, 14, 14, 128, 128, 3, 3, 3, 1, 1, 1)),

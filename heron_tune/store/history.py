@@ -12,6 +12,7 @@ from typing import Any, Self
 from heron_tune.config import Case
 from heron_tune.schedules.errors import InputError
 from heron_tune.schedules.families import plan_for
+from heron_tune.schedules.ops.convolution import Convolution
 from heron_tune.schedules.ops.problem import Problem
 from heron_tune.schedules.pins import Pins, pinned_plans, repaired
 from heron_tune.schedules.plan import Plan
@@ -31,7 +32,7 @@ def candidate_for(task: Task, record: Record) -> Candidate | None:
     family, config = record.candidate.family, record.candidate.config
     try:
         space = plan_for(task, family).space
-        if _predates_joined_operands(record):
+        if _predates_its_layout(record):
             kept = {x.name: config[x.name] for x in space.knobs if config.get(x.name) in x.values}
             config = repaired(space, kept, {})
         return Candidate(task, family, space.config(space.valid_point(config)))
@@ -39,16 +40,20 @@ def candidate_for(task: Task, record: Record) -> Candidate | None:
         return None
 
 
-def _predates_joined_operands(record: Record) -> bool:
-    """Whether its kernel packed or gathered a concatenation that the rules now read in place.
+def _predates_its_layout(record: Record) -> bool:
+    """Whether it is no point of the layout that the rules now give a concatenation, or a few channels.
 
     Its nearest valid point stands in for it, and that kernel has not been timed.
     """
-    if not record.problem.definition:
+    task, config = record.candidate.task, record.candidate.config
+    if not (record.problem.definition or isinstance(task.operator, Convolution)):
         return False
-    plan = plan_for(record.candidate.task, record.candidate.family)
-    is_joined = bool(plan.product and plan.product.concatenations)
-    return is_joined and not plan.space.allows(record.candidate.config)
+    plan = plan_for(task, record.candidate.family)
+    if not (product := plan.product) or plan.space.allows(config):
+        return False
+    return bool(product.concatenations) or any(
+        x.source and (x.is_in_strips or f"{x.name}.packed.rows" not in config) for x in product.operands
+    )
 
 
 def valid_in(plan: Plan, records: Sequence[Record]) -> Iterator[int]:
@@ -195,7 +200,7 @@ class LoggedCase:
 
     def latency_of(self, record: Record) -> float | None:
         """A winner's final timing, because its first one is biased low: it was chosen for being low."""
-        if _predates_joined_operands(record):
+        if _predates_its_layout(record):
             return None
         again = self._result_won_by(record).get("latency_ms")
         return again / 1e3 if type(again) is float and 0 < again < 1e12 else record.seconds

@@ -43,6 +43,11 @@ class Operand:
         return self.access if self.access and not is_elementwise(self.access.tensor) else None
 
     @property
+    def is_in_strips(self) -> bool:
+        """Whether it is a packed copy in which one run of k spans several of the source's rows."""
+        return bool(self.source and self.source.k.run < self.k.run)
+
+    @property
     def pieces(self) -> list["Operand"]:
         """Each piece of a concatenation as a matrix of its own. Any other operand is one piece."""
         if not (joined := self.concatenation):

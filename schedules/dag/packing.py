@@ -1,4 +1,4 @@
-"""Packed copies of operands, with k contiguous. A copy holds each element once: it is never im2col."""
+"""Packed copies of operands, with k contiguous. Unlike those of `strips.py`, they hold each element once."""
 
 import dataclasses
 import math

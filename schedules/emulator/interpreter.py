@@ -37,7 +37,8 @@ _BINARY: dict[str, Callable[[Any, Any], Any]] = {
     "FloorDiv": operator.floordiv, "FloorMod": operator.mod, "Min": np.fmin, "Max": np.fmax,
     "EQ": operator.eq, "NE": operator.ne, "LT": operator.lt, "LE": operator.le, "GT": operator.gt,
     "GE": operator.ge, "And": np.logical_and, "Or": np.logical_or, "BitwiseAnd": operator.and_,
-    "BitwiseXor": operator.xor, "LShift": operator.lshift, "RShift": operator.rshift,
+    "BitwiseOr": operator.or_, "BitwiseXor": operator.xor, "LShift": operator.lshift,
+    "RShift": operator.rshift,
 }  # fmt: skip
 _FUNCTIONS = {
     "tirx.exp": np.exp, "tirx.log": np.log, "tirx.sin": np.sin, "tirx.cos": np.cos, "tirx.erf": erf,

@@ -1,6 +1,8 @@
 """A thread's tile of work: it loads its inputs into registers, and stores its results, in vectors."""
 
 import contextlib
+import functools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +11,7 @@ from tvm import te, tirx
 
 from ..aliases import Buffer, Condition, IRExpr
 from ..dag.access import Access, linear_access, unguarded
-from ..dag.axes import Axis, Place, placed
+from ..dag.axes import Axis, Linear, Place, placed
 from ..dag.cuts import Cut, View, through
 from ..dag.footprint import Footprint, Vector, footprint_of
 from ..dag.stages import map_loads
@@ -65,6 +67,25 @@ class Box:
         return [
             placed(map_loads(unguarded(x, self.axes, self._is_staged), read), self._place) for x in values
         ]
+
+    def gather(self, access: Access) -> IRExpr:
+        """As `load`, element by element, for a padded read. In the padding it loads the nearest element.
+
+        Behind a guard, each load would get a branch, and would work its whole address out again.
+        """
+        w, buffer = self.w, self.w.tensors[access.name]
+        slot, zero = Linear.flat([cut.within for cut in self.cuts]), tirx.const(0, str(buffer.dtype))
+        registers = w.registers(f"{buffer.name}_part", slot.bounds[1] + 1, str(buffer.dtype))
+        with self.each() as part:
+            index = [w.let("index", placed(tvm.runtime.convert(x), part)) for x in access.at(self._place)]
+            nearest = [
+                x if 0 <= form.bounds[0] <= form.bounds[1] < size else tirx.max(tirx.min(x, size - 1), 0)
+                for x, form, size in zip(index, access.index, access.shape, strict=True)
+            ]
+            moved = functools.reduce(operator.or_, map(operator.xor, index, nearest))
+            element = w.let("element", buffer[tuple(nearest)])
+            w.assign(registers, slot.at(part), tirx.Select(moved == 0, element, zero))
+        return registers[slot.at(self.within)]
 
     def store(self, buffer: Buffer, view: View, value: IRExpr) -> None:
         w, footprint = self.w, footprint_of(view, self.cuts, itemsize(buffer.dtype), written=True)

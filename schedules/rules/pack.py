@@ -91,7 +91,10 @@ class PackedCopy:
             has_work.append(w.rows > tiles[down[-1].tile])
         with w.when(tirx.all(*has_work)):
             box = Box(w, self._axes, cuts, {cut.tile: w.let("tile", tiles[cut.tile]) for cut in cuts})
-            (element,) = box.load([self._source.value])
+            if (stored := self._source.in_memory) and stored.limits and not through(stored, cuts):
+                element = box.gather(stored)
+            else:
+                (element,) = box.load([self._source.value])
             if along.overhangs:
                 zero = tirx.const(0, self._dtype.storage)
                 element = tirx.Select(box.index(along) < self._source.k.run, element, zero)

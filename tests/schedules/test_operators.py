@@ -8,7 +8,9 @@ from heron_tune.measure.build.compiler import build_kernel
 from heron_tune.schedules.check import check_on_cpu
 from heron_tune.schedules.families import plan_for
 from heron_tune.schedules.families.hopper.tensor_maps import tma_view_of
-from tests.helpers import config_with, random_candidates, random_configs, task_of
+from heron_tune.store.history import LoggedCase
+from heron_tune.store.logs import read_log
+from tests.helpers import ROOT, config_with, random_candidates, random_configs, task_of
 
 FUSED = {"epilogue": ("bias", "relu", "residual")}
 CASES = [
@@ -32,6 +34,8 @@ CASES = [
     (task_of("c2d_nhwc", 2, 9, 7, 64, 24, 3, 3, 1, 1, 1, **FUSED), "mma hopper"),
     (task_of("c2d_nhwc", 2, 6, 6, 12, 24, 3, 3, 1, 1, 1, dtype="tf32"), "hopper"),
     (task_of("c2d_ohwi", 2, 6, 7, 16, 24, 3, 3, 1, 1, 1, epilogue=("silu", "gate")), "hopper"),
+    (task_of("c2d_ohwi", 2, 21, 19, 3, 24, 7, 7, 2, 3, 1, **FUSED), "mma hopper"),
+    (task_of("c3d", 1, 4, 9, 9, 5, 8, 2, 3, 3, (1, 2, 2), 1, (2, 1, 1), dtype="int8"), "hopper"),
     (task_of("dil", 2, 9, 9, 24, 16, 3, 2, 2, 1, 2), "wmma hopper"),
     (task_of("c3d", 2, 3, 5, 6, 8, 16, 3, 3, 3, 1, 1, 1), "mma hopper"),
     (task_of("t2d", 2, 5, 6, 8, 12, 3, 3, 2, 1, 1, 1, **FUSED), "mma hopper simt"),
@@ -86,11 +90,29 @@ def test_each_technique_is_correct(task, family, pins):
         (task_of("c2d_ohwi", 16, 28, 28, 128, 128, 3, 1, (2, 1), (1, 0), 1), ["Im2col", "Tiled"]),
         (task_of("c2d_ohwi", 16, 28, 28, 256, 256, 1, 1, 1, 0, 1, groups=4), ["Tiled", "Tiled"]),
         (task_of("c2d_ohwi", 16, 28, 28, 256, 256, 3, 3, 1, 1, 1, groups=4), ["packed Im2col", "Tiled"]),
+        (task_of("c2d_ohwi", 16, 224, 224, 3, 64, 7, 7, 2, 3, 1), ["packed Wrapping", "packed Tiled"]),
+        (task_of("c2d_ohwi", 16, 224, 224, 3, 64, 7, 7, 2, 3, 2), ["packed Im2col", "packed Tiled"]),
     ],
 )
 def test_tma_reads_an_operand_where_it_lies_if_it_can(task, routes):
     operands = plan_for(task, "hopper").product.operands
     assert [("packed " if x.source else "") + type(tma_view_of(x)).__name__ for x in operands] == routes
+
+
+@pytest.mark.parametrize(("family", "depth", "vector"), [("mma", 7 * 7 * 4, 4), ("hopper", 7 * 24, 8)])
+@pytest.mark.parametrize("op", ["c2d", "c2d_ohwi"])
+def test_three_channels_are_loaded_in_vectors_with_little_padding(op, family, depth, vector):
+    product = plan_for(task_of(op, 16, 224, 224, 3, 64, 7, 7, 2, 3, 1), family).product
+    assert product.depth == depth and all(x.contiguous % vector == 0 for x in product.operands)
+
+
+def test_an_older_record_of_three_channels_gives_the_nearest_point():
+    (record,) = read_log(log := ROOT / "tests/data/few_channels/records.txt")
+    case, old = LoggedCase("stem", record.problem, {log: [record]}), record.candidate.config
+    assert not plan_for(case.task, "hopper").space.allows(old)
+    new = case.best(case.task, [record])[0].config
+    assert all(new[x] == old[x] for x in ("dense.tile_i", "dense.tile_j"))
+    assert case.latency_of(record) is None
 
 
 @pytest.mark.parametrize("family", ["mma", "hopper"])

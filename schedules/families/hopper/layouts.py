@@ -5,6 +5,7 @@ import dataclasses
 from ...dag import Contraction, Fold, Operand
 from ...dag.joining import joined, with_joined_epilogue
 from ...dag.packing import by_taps, packed, taps_of
+from ...dag.strips import in_strips
 from ...errors import InputError
 from ...instructions import Instruction
 from ...lowering.layout import CHUNK
@@ -34,6 +35,8 @@ def readable_by_tma(product: Contraction, instruction: Instruction) -> Contracti
 
     if product.more and not product.quantization:
         return _laid_out_alike(product, instruction)
+    if (strips := in_strips(product, CHUNK // size)) and all(map(tma_view_of, strips.operands)):
+        return with_joined_epilogue(strips)
     if taps_of(product):
         product = by_taps(product, PANEL_ROW // size)
     return with_joined_epilogue(product.map_operands(readable))

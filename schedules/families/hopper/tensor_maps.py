@@ -205,7 +205,31 @@ class Im2col:
         ]
 
 
-TmaView: TypeAlias = Tiled | Im2col
+@dataclass(frozen=True)
+class Wrapping:
+    """A matrix whose rows lie in several runs. In im2col mode, a box goes on from one run to the next."""
+
+    tiled: Tiled
+    rank = 3
+    row_period = None
+
+    @classmethod
+    def of(cls, tiled: Tiled) -> Self | None:
+        return cls(tiled) if [follows for follows, _ in tiled.dimensions] == [2, 1, 1] else None
+
+    @property
+    def row_stride(self) -> int:
+        return self.tiled.row_stride
+
+    def tensor_map(self, rows: int, columns: int) -> TensorMap:
+        return replace(self.tiled.tensor_map(rows, columns), window=Window((0,), (0,), (1,)))
+
+    def coordinates(self, *index: Index) -> list[Index]:
+        """Those of the first row, then the only tap."""
+        return [*self.tiled.coordinates(*index), 0]
+
+
+TmaView: TypeAlias = Tiled | Im2col | Wrapping
 
 
 def following_rows(task: Task, matrix: TensorMap) -> TensorMap:
@@ -228,4 +252,4 @@ def tma_view_of(x: Operand) -> TmaView | None:
     rows_fit = not period or (x.transposed and period * x.dtype.size % PANEL_ROW == 0)
     if tiled and rows_fit and (x.source or x.contiguous * x.dtype.size % CHUNK == 0):
         return tiled
-    return Im2col.of(x, x.in_memory)
+    return Im2col.of(x, x.in_memory) or (Wrapping.of(tiled) if tiled and x.source else None)

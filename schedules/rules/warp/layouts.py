@@ -50,7 +50,9 @@ def _with_packed_copies(product: Contraction) -> Contraction:
 
 def _is_scattered(x: Operand) -> bool:
     """Whether it is too finely spread for cp.async. A plain matrix with odd rows is left as it is."""
-    if not x.in_memory or x.contiguous * x.dtype.size >= SMALLEST_ASYNC_COPY:
+    # A run of three channels is six bytes long, and still allows no load of four.
+    vector = x.contiguous if x.transposed else math.gcd(x.contiguous, CHUNK)
+    if not x.in_memory or vector * x.dtype.size >= SMALLEST_ASYNC_COPY:
         return False
     across, along = (fold.dimensions(x.in_memory.offset) for fold in x.stored(x.position, x.k))
     is_plain = len(across) <= 1 and [each.stride for each in along] in ([], [1]) and not x.in_memory.limits
