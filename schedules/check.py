@@ -17,7 +17,7 @@ from .space import Config, Knob
 from .task import Task, check_problem
 from .testdata import TestData, data_at, lengths_text, make_test_data, other_lengths
 
-FEW_SMS = (4, 6, 10)  # so that persistent blocks loop over a handful of tiles
+FEW_SMS = (4, 6, 10, 3)  # so that persistent blocks loop over a handful of tiles
 MORE_SMS = (20, 40, 80, 160)  # for slices across the grid, until there are only a few tiles left
 FEWEST_TILES = 4
 OTHER_LENGTHS = 2  # of those at which a GPU checks a kernel
