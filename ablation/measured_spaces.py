@@ -66,6 +66,8 @@ EXHAUSTIVE = {
             "stages": (2, 3, 4, 6),
             "split": (1,),
             "raster": (1,),
+            "persistent": (0,),
+            "serpentine": (0,),
             "unroll": (16,),
             "dense.position": (2,),
             "dense.vectorize": (4,),

@@ -17,6 +17,7 @@ GUESSES = 12  # for each child
 MUTATION_RATE = 0.1  # chance that a knob which no key holds takes a new value, not a parent's
 STARVED = 0.3  # NumPy has starved if it finds fewer of the children than this
 SOLVER_CALLS = 4  # at most; each takes as long as hundreds of guesses
+MOST_REPAIRS = 5  # knobs that may change along with a flag
 
 
 def breed(context: SearchContext, mothers: Points, fathers: Points, keys: Sequence[Variable]) -> Points:
@@ -72,3 +73,37 @@ def trades(space: Space, points: Points) -> Points:
     distance: Points = (repaired[:, None] != points).sum(axis=2).min(axis=1, initial=2)
     far: Points = repaired[distance == 2]
     return far
+
+
+def switches(space: Space, points: Points) -> Points:
+    """Valid points with one flag switched, and as many other knobs changed as that takes.
+
+    Fragment prefetch, for one, can need five changes at once, none of which gains anything alone.
+    Each step changes a further knob so that it mends a constraint, and leaves the fewest broken.
+    """
+    flags = np.array([index for index, values in enumerate(space.choices) if len(values) == 2], np.int64)
+    start, width, found = np.repeat(points, len(flags), axis=0), len(space.knobs), [points[:0]]
+    held, moved = (np.arange(len(start)), np.tile(flags, len(points))), start.copy()
+    moved[held] = [sum(space.choices[x]) for x in held[1]] - start[held]
+    for _ in range(MOST_REPAIRS):
+        broken = _broken(space, moved)
+        start, moved, broken = (x[broken.any(axis=1)] for x in (start, moved, broken))
+        if not len(moved):
+            break
+        # In a tie the first wins, so the operands' knobs go before the tiling, which is best kept.
+        options = steps(space, moved).reshape(len(moved), -1, width)[:, ::-1]
+        still = _broken(space, options.reshape(-1, width)).reshape(*options.shape[:2], -1)
+        undoes = ((options != moved[:, None]) & (moved != start)[:, None]).any(axis=2)
+        mends = (broken[:, None] & ~still).any(axis=2)
+        counts = np.where(mends & ~undoes, still.sum(axis=2), np.inf)
+        found.append(options[counts == 0])
+        going = np.isfinite(counts).any(axis=1)
+        start, moved = start[going], options[going, counts.argmin(axis=1)[going]]
+    return np.concatenate(found)
+
+
+def _broken(space: Space, points: Points) -> NDArray[np.bool_]:
+    """A row for each point, and a column for each constraint."""
+    values = space.evaluate(points)
+    held = np.array([values.satisfy([x]) for x in space.constraints], bool)
+    return ~held.reshape(len(space.constraints), len(points)).T

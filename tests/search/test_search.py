@@ -149,3 +149,22 @@ def test_a_trade_reaches_a_deeper_tile_through_fewer_stages():
     deeper = list(plan.space.point(full | {f"{name}.panels": 2, f"{name}.stages": 2}))
     assert deeper in breeding.trades(plan.space, start).tolist()
     assert deeper not in breeding.neighbours(plan.space, start).tolist()
+
+
+def test_a_flag_is_switched_along_with_all_that_it_needs():
+    space = plan_for(gemm(4096, 4096, 4096), "mma").space
+    mma = "dense.mma.accumulator"
+    knobs = {
+        "dense.tile_i": 128,
+        "dense.tile_j": 256,
+        "dense.position": 2,
+        f"{mma}.k2": 4,
+        f"{mma}.stages": 4,
+    }
+    knobs |= {f"{mma}.shared.warps_i": 2, f"{mma}.shared.warps_j": 4}
+    positions = "A.shared.mma.matrix_a.position", "B.shared.mma.matrix_b.position"
+    start = space.valid_point(knobs | dict.fromkeys(positions, 2))
+    ahead = {f"{mma}.prefetch": 1, f"{mma}.k1": 4, f"{mma}.k2": 1} | dict.fromkeys(positions, 1)
+    found = breeding.switches(space, np.array([start]))
+    assert space.valid(found).all()
+    assert list(space.valid_point(knobs | ahead)) in found.tolist()

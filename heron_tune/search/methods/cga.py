@@ -8,7 +8,7 @@ import numpy as np
 
 from heron_tune.schedules.space import Point, Points, Variable
 
-from ..breeding import breed, neighbours, trades
+from ..breeding import breed, neighbours, switches, trades
 from ..context import SearchContext, as_points
 from ..evolution import ELITE, GENERATIONS, POPULATION
 from ..hedging import hedged
@@ -43,7 +43,7 @@ class ConstraintGA:
         self._survivors = context.array([])  # kept from one round to the next
         self._grafts = itertools.cycle([False, True])
         # The leading points seldom change, and their trades take long to list.
-        self._trades = functools.lru_cache(16)(lambda point: trades(context.space, context.array([point])))
+        self._trades = functools.lru_cache(16)(self._list_trades)
 
     def propose(self, count: int) -> list[Point]:
         context, leaders = self._context, self._context.best(LEADERS)
@@ -101,6 +101,10 @@ class ConstraintGA:
         steps = neighbours(space, np.concatenate([bests[:REFINED], rough]))
         further = [bests[space.valid(bests)]] if graft else map(self._trades, as_points(bests[:TRADED]))
         return np.concatenate([steps, *further])
+
+    def _list_trades(self, point: Point) -> Points:
+        space, points = self._context.space, self._context.array([point])
+        return np.concatenate([trades(space, points), switches(space, points)])
 
     def _keys(self) -> list[Variable]:
         """Variables drawn by their importance to the model; evenly, before it has learned any."""
