@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 FORMAT = 1
 PREPARE_FORMAT = 2  # it has a prepare launch. All others stay in format 1, which every release reads.
-TABLE_FORMAT = NEWEST_FORMAT = 3  # it has run-time lengths, strides, or a deep or unswizzled TMA box
+TABLE_FORMAT = NEWEST_FORMAT = 3  # it has run-time lengths, strides, or a tensor map that is not swizzled
 MANIFEST = "manifest.json"
 LARGEST = 2**26  # the most bytes that are read of any file
 ALIGNMENT = 16  # every tensor's address must be a multiple of this
@@ -190,8 +190,7 @@ def _format_of(export: Export) -> int:
     """The oldest that can hold it."""
     arguments = (x for launch in export.kernel.all_launches for x in launch.arguments)
     is_new = any(x.strides or x.dtype in _MASK_TYPES.values() for x in export.tensors)
-    maps = (x for x in arguments if isinstance(x, TensorMap))
-    if export.lengths or is_new or any(len(x.box) > 2 or not x.swizzle for x in maps):
+    if export.lengths or is_new or any(isinstance(x, TensorMap) and not x.swizzle for x in arguments):
         return TABLE_FORMAT
     return PREPARE_FORMAT if export.kernel.prepare else FORMAT
 

@@ -224,15 +224,3 @@ def test_a_read_past_a_tensor_is_noticed():
     program = dataclasses.replace(plan.lower(random_configs(plan, 1)[0]), task=shorter)
     with pytest.raises(Fault, match="outside A"):
         run_program(program, make_test_data(shorter).inputs, family_named("mma").emulated_helpers())
-
-
-@pytest.mark.parametrize(("layout", "multicast", "boxes"), [("NT", 1, 4), ("TN", 1, 2), ("NT", 2, 2)])
-def test_one_box_takes_a_blocks_share_of_the_panels(layout, multicast, boxes):
-    plan = plan_for(gemm(192, 320, 192, layout=layout), "hopper")
-    pins = {"tile_i": 128, "tile_j": 128, "panels": 4 if layout == "NT" else 2, "stages": 2, "swap": 0}
-    if layout == "NT":
-        pins |= SMALL
-    program = plan.lower(config_with(plan, **pins, multicast=multicast, split=1, grid_split=0, persistent=0))
-    maps = [x for x in program.launches[0].arguments if getattr(x, "tensor", "") in ("A", "B")]
-    assert [(len(x.box), x.box[0]) for x in maps] == [(3, boxes)] * 2
-    assert is_correct("hopper", program)

@@ -1,11 +1,10 @@
 """Stages `A.shared` and `B.shared`: TMA copies an operand's tiles into the pipeline's slots.
 
 before:  X[x, k], read from global memory
-after:   slot[panel][row][128 bytes], swizzled, and filled by TMA boxes of one or more panels
+after:   slot[panel][row][128 bytes], swizzled, and filled by one TMA box for each panel
 """
 
 import math
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tvm import tirx
@@ -26,7 +25,7 @@ from .consumers import Consumers
 from .parts import ClusterWriter, OperandAt, WorkTile
 from .pipeline import Pipeline
 from .scheduler import Grid
-from .tensor_maps import Tiled, TmaView, following_rows, tma_view_of
+from .tensor_maps import following_rows, tma_view_of
 from .wgmma import PANEL_ROW, SWIZZLE_ATOM, SWIZZLE_ROWS
 
 LARGEST_BOX = 256
@@ -41,23 +40,8 @@ def multicast(stage: Stage, other: Operand, tile: tuple[Expr, Expr]) -> Expr:
     return blocks
 
 
-@dataclass(frozen=True)
-class Boxes:
-    """How a block loads its share of a tile: some rows of every panel, or all the rows of some panels."""
-
-    views: Sequence[TmaView]
-    rows: int  # in a box
-    panels: int
-    count: int
-
-    def corners(self, w: ClusterWriter, share: Index) -> Iterator[tuple[Index, Index]]:
-        """An unrolled loop over the boxes, which gives each one's first panel and row in the tile."""
-        with w.unrolled("panel", self.count) as panel:
-            yield (share * self.panels, 0) if self.panels > 1 else (panel, share * self.rows)
-
-
 class TmaLoad:
-    """An OperandLoad. With multicast, each block loads an equal share of the tile.
+    """An OperandLoad. With multicast, each block loads an equal share of every panel's rows.
 
     Each piece of a concatenation has its own tensor map, and a tile's origin chooses among them.
     """
@@ -68,8 +52,7 @@ class TmaLoad:
         self._views = [view for piece in x.pieces if (view := tma_view_of(piece))]
         assert len(self._views) == len(x.pieces), "`readable_by_tma` has seen to it"
         self._starts = x.concatenation.starts if x.concatenation else [0]
-        self._least_rows = stage.task.problem.least_rows
-        view = self._views[0]  # the others differ only in their extents and strides
+        self._view = view = self._views[0]  # the others differ only in their extents and strides
         self.operand, self._grid, self._tile_k = x, grid, consumers.tile_k
         self._multicast = blocks = grid.cluster[1 - x.axis]
         self._evict_first = stage.knob(
@@ -114,24 +97,22 @@ class TmaLoad:
         )
 
     def tensor_maps(self, w: ClusterWriter) -> list[IRExpr]:
-        boxes = self._boxes(w.at)
-        maps = [view.tensor_map(boxes.rows, PANEL_ROW // self.operand.dtype.size) for view in boxes.views]
-        if boxes.panels > 1:
-            maps = [replace(x, box=(boxes.panels, *x.box)) for x in maps]
+        box = self._box_rows(w.at), PANEL_ROW // self.operand.dtype.size
+        maps = [view.tensor_map(*box) for view in self._views]
         if self.operand.axis == 0:
-            maps = [replace(following_rows(w.task, x), clips_box=self._clips_box(w.at)) for x in maps]
+            maps = [replace(following_rows(w.task, x), clips_box=self._clips_box(w)) for x in maps]
         return [
             w.tensor_map(f"{self.operand.name}_piece_{n}" if n else self.operand.name, x)
             for n, x in enumerate(maps)
         ]
 
     def transaction_bytes(self, w: ClusterWriter) -> Index:
-        rows = tirx.min(w.rows, self._box_rows(w.at)) if self._clips_box(w.at) else self._box_rows(w.at)
+        rows = tirx.min(w.rows, self._box_rows(w.at)) if self._clips_box(w) else self._box_rows(w.at)
         return rows * (w.at[self._panels] * w.at[self._multicast] * PANEL_ROW)
 
-    def _clips_box(self, at: Binding) -> bool:
+    def _clips_box(self, w: ClusterWriter) -> bool:
         """As `_box_rows` does for a fixed M, where a run-time one may be less than a box."""
-        return self.operand.axis == 0 and 0 < self._least_rows < self._box_rows(at)
+        return self.operand.axis == 0 and 0 < w.task.problem.least_rows < self._box_rows(w.at)
 
     def load(
         self,
@@ -142,20 +123,23 @@ class TmaLoad:
         mbarrier: IRExpr,
         alone: bool,
     ) -> None:
-        at, blocks, boxes = w.at, w.at[self._multicast], self._boxes(w.at)
-        name = f"tma_load<{blocks > 1 and not alone:d}, {at[self._evict_first]}, {boxes.views[0].rank}>"
+        at, blocks = w.at, w.at[self._multicast]
+        name = f"tma_load<{blocks > 1 and not alone:d}, {at[self._evict_first]}, {self._view.rank}>"
         peers = 0 if alone else self._multicast_mask(w)
-        with w.unrolled("share", blocks if alone else 1) as share:
-            for panel, row in boxes.corners(w, share if alone else self._share(w)):
-                target = w.shared(
-                    self.buffer, slot * at[self.slot_bytes], panel * at[self.panel_bytes] + row * PANEL_ROW
-                )
-                where = self._coordinates(w, work, step, panel, row)
-                w.call(name, target, self._tensor_map(w, work), mbarrier, peers, *where)
+        with (
+            w.unrolled("panel", at[self._panels]) as panel,
+            w.unrolled("share", blocks if alone else 1) as each,
+        ):
+            share = each if alone else self._share(w)
+            within = panel * at[self.panel_bytes] + share * self._box_rows(at) * PANEL_ROW
+            target = w.shared(self.buffer, slot * at[self.slot_bytes], within)
+            box = self._box_coordinates(w, work, step, panel, share)
+            w.call(name, target, self._tensor_map(w, work), mbarrier, peers, *box)
 
     def prefetch(self, w: ClusterWriter, work: WorkTile, step: Index) -> None:
-        for panel, row in self._boxes(w.at).corners(w, self._share(w)):
-            w.call("tma_prefetch", self._tensor_map(w, work), *self._coordinates(w, work, step, panel, row))
+        with w.unrolled("panel", w.at[self._panels]) as panel:
+            box = self._box_coordinates(w, work, step, panel, self._share(w))
+            w.call("tma_prefetch", self._tensor_map(w, work), *box)
 
     def row_address(self, w: KernelWriter, slot: IRExpr, row: IRExpr, byte: IRExpr) -> IRExpr:
         within = byte // PANEL_ROW * w.at[self.panel_bytes] + row * PANEL_ROW + byte % PANEL_ROW
@@ -163,15 +147,6 @@ class TmaLoad:
 
     def _tensor_map(self, w: ClusterWriter, work: WorkTile) -> IRExpr:
         return of_piece_at(work.origin[self.operand.axis], self._starts, self.tensor_maps(w))
-
-    def _boxes(self, at: Binding) -> Boxes:
-        """One thread issues them all, so a block takes its share in a single box if it can."""
-        blocks, panels, rows = at[self._multicast], at[self._panels], at[self._rows]
-        views = [x for view in self._views if isinstance(view, Tiled) and (x := view.in_panels())]
-        is_whole = self._box_rows(at) * blocks == rows <= LARGEST_BOX and not self._clips_box(at)
-        if len(views) == len(self._views) and is_whole and panels > blocks and panels % blocks == 0:
-            return Boxes(views, rows, panels // blocks, count=1)
-        return Boxes(self._views, self._box_rows(at), 1, count=panels)
 
     def _box_rows(self, at: Binding) -> int:
         rows = at[self._rows // self._multicast]
@@ -181,7 +156,7 @@ class TmaLoad:
         return rows
 
     def _share(self, w: ClusterWriter) -> IRExpr:
-        """Which part of the tile this block loads."""
+        """Which part of each panel this block loads."""
         return self._grid.coordinate(w, 1 - self.operand.axis)
 
     def _multicast_mask(self, w: ClusterWriter) -> Index:
@@ -192,14 +167,17 @@ class TmaLoad:
         pattern = sum(1 << block * stride for block in range(blocks))
         return tirx.const(pattern) << (w.rank - self._share(w) * stride)
 
-    def _coordinates(
-        self, w: ClusterWriter, work: WorkTile, step: Index, panel: Index, row: Index
+    def _box_coordinates(
+        self, w: ClusterWriter, work: WorkTile, step: Index, panel: IRExpr, share: IRExpr
     ) -> list[IRExpr]:
         x, origin = self.operand, work.origin[self.operand.axis]
         position = origin - of_piece_at(origin, self._starts, self._starts)
-        top, left = x.stored(position, (work.first_step + step) * w.at[self._tile_k])
-        view = self._boxes(w.at).views[0]
-        return view.coordinates(work.batch, top + row, left + panel * (PANEL_ROW // x.dtype.size))
+        row, column = x.stored(position, (work.first_step + step) * w.at[self._tile_k])
+        row, column = (
+            row + share * self._box_rows(w.at),
+            column + panel * (PANEL_ROW // x.dtype.size),
+        )
+        return self._view.coordinates(work.batch, row, column)
 
 
 @dataclass(frozen=True)

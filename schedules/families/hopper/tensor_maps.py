@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Self, TypeAlias
+from typing import Self
 
 from tvm import tirx
 
@@ -91,15 +91,6 @@ class Tiled:
     def row_period(self) -> int | None:
         """No box may reach across a multiple of this."""
         return self.dimensions[1][1].period
-
-    def in_panels(self) -> Self | None:
-        """With the panels as a dimension after the rows, so that one box can take several of them."""
-        (_, column), row, *outer = self.dimensions
-        width = PANEL_ROW // self.dtype.size
-        if column.period or column.pitch or column.extent % width or self.rank == MAX_RANK:
-            return None
-        within, panels = Dimension(width, 1, period=width), Dimension(column.extent // width, width, width)
-        return replace(self, dimensions=((2, within), row, (2, panels), *outer))
 
     def tensor_map(self, rows: int, columns: int) -> TensorMap:
         shape, strides = zip(*((x.extent, x.stride) for _, x in self.dimensions), strict=True)
@@ -229,9 +220,6 @@ class Wrapping:
         return [*self.tiled.coordinates(*index), 0]
 
 
-TmaView: TypeAlias = Tiled | Im2col | Wrapping
-
-
 def following_rows(task: Task, matrix: TensorMap) -> TensorMap:
     """Of A or of the output, whose rows may be given at run time."""
     return (
@@ -241,7 +229,7 @@ def following_rows(task: Task, matrix: TensorMap) -> TensorMap:
     )
 
 
-def tma_view_of(x: Operand) -> TmaView | None:
+def tma_view_of(x: Operand) -> Tiled | Im2col | Wrapping | None:
     """How TMA can read `x` as it is, if at all."""
     if not x.in_memory:
         return None
