@@ -108,6 +108,15 @@ def test_a_short_last_step_multiplies_no_padding():
     assert issued.count(0) == 5
 
 
+@pytest.mark.parametrize(("multicast", "rows"), [(1, [16, 64]), (2, [8, 32])])
+def test_a_short_last_step_loads_no_padding(multicast, rows):
+    plan = plan_for(gemm(128, 72, 128, layout="TN"), "hopper")
+    pins = {"split": 1, "panels": 1, "grid_split": 0, "persistent": 0, "multicast": multicast}
+    program = plan.lower(config_with(plan, **SMALL, **pins))
+    assert sorted(x.box[0] for x in program.launches[0].arguments if getattr(x, "tensor", "") == "B") == rows
+    assert is_correct("hopper", program)
+
+
 def without(program, helper):
     def visit(statement):
         call = statement.value

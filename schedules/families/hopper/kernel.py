@@ -17,7 +17,7 @@ from ...space import Binding, Expr, Term
 from ...task import Task
 from .consumers import CONSUMER_REGISTERS, PRODUCER_REGISTERS, Consumers
 from .mainloop import Mainloop
-from .parts import ClusterWriter, Epilogue, OperandLoad, TileScheduler, WorkTile
+from .parts import ClusterWriter, Epilogue, KStep, OperandLoad, TileScheduler
 from .pipeline import Pipeline
 from .scheduler import Grid
 from .wgmma import WARPGROUP_WARPS
@@ -82,9 +82,8 @@ class WarpSpecializedKernel:
         at, prefetches = w.at, w.at[self.dependent_launch] == EARLY_PREFETCH
         with w.when(is_first_warp):
             with w.when(w.lane < 1):
-                tensor_maps = [
-                    x for load in self.consumers.as_xy(at, self.loads) for x in load.tensor_maps(w)
-                ]
+                loads, depths = self.consumers.as_xy(at, self.loads), self.mainloop.depths(at)
+                tensor_maps = [x for depth in depths for load in loads for x in load.tensor_maps(w, depth)]
                 for tensor_map in tensor_maps + self.epilogue.tensor_maps(w):
                     w.call("prefetch_tensormap", tensor_map)
             self.epilogue.init_mbarriers(w)
@@ -107,24 +106,22 @@ class WarpSpecializedKernel:
             self.pipeline.producer_tail(w, self.scheduler.total_steps(w))
 
     def _load_all_steps(self, w: ClusterWriter) -> None:
-        size = sum(x.transaction_bytes(w) for x in self.loads)
-        with self.scheduler.work_tiles(w) as work, w.loop("step", work.steps) as step:
-            slot, mbarrier = self.pipeline.producer_acquire(w, work.steps_before + step, size)
-            self._load_step(w, work, step, slot, mbarrier)
+        with self.scheduler.work_tiles(w) as work:
+            for step in self.mainloop.steps(w, work):
+                size = sum(x.transaction_bytes(w, step.depth) for x in self.loads)
+                self._load_step(w, step, *self.pipeline.producer_acquire(w, step.in_block, size))
 
-    def _load_step(
-        self, w: ClusterWriter, work: WorkTile, step: IRExpr, slot: IRExpr, mbarrier: IRExpr
-    ) -> None:
+    def _load_step(self, w: ClusterWriter, step: KStep, slot: IRExpr, mbarrier: IRExpr) -> None:
         """A block's first step is not multicast, so that it is in flight while the cluster gets ready."""
 
         def load(alone: bool) -> None:
             for operand in self.loads:
-                operand.load(w, work, step, slot, mbarrier, alone)
+                operand.load(w, step, slot, mbarrier, alone)
 
         if w.at[self.grid.multicast_blocks] == 1:
             load(alone=True)
             return
-        with w.when(work.steps_before + step < 1):
+        with w.when(step.in_block < 1):
             load(alone=True)
             w.call("cluster_wait")
         with w.otherwise():
@@ -134,10 +131,10 @@ class WarpSpecializedKernel:
         with (
             self.scheduler.work_tiles(w) as work,
             w.when(work.number < 1),
-            w.loop("step", tirx.min(work.steps, w.at[self.pipeline.stages])) as step,
+            w.loop("step", tirx.min(work.steps, w.at[self.pipeline.stages])) as number,
         ):
             for operand in self.early_loads:
-                operand.prefetch(w, work, step)
+                operand.prefetch(w, KStep(work, number, w.at[self.consumers.tile_k]))
 
     def _consumer(self, w: ClusterWriter) -> None:
         at, consumers = w.at, self.consumers

@@ -22,7 +22,7 @@ from ...rules.common import keep_within_pieces
 from ...shared_memory import SharedBuffer
 from ...space import Binding, Expr, Term, maximum
 from .consumers import Consumers
-from .parts import ClusterWriter, OperandAt, WorkTile
+from .parts import ClusterWriter, KStep, OperandAt
 from .pipeline import Pipeline
 from .scheduler import Grid
 from .tensor_maps import following_rows, tma_view_of
@@ -96,64 +96,61 @@ class TmaLoad:
             alignment=math.gcd(LINE, view.row_stride * x.dtype.size),
         )
 
-    def tensor_maps(self, w: ClusterWriter) -> list[IRExpr]:
-        box = self._box_rows(w.at), PANEL_ROW // self.operand.dtype.size
-        maps = [view.tensor_map(*box) for view in self._views]
-        if self.operand.axis == 0:
-            maps = [replace(following_rows(w.task, x), clips_box=self._clips_box(w)) for x in maps]
-        return [
-            w.tensor_map(f"{self.operand.name}_piece_{n}" if n else self.operand.name, x)
-            for n, x in enumerate(maps)
-        ]
+    def tensor_maps(self, w: ClusterWriter, depth: int) -> list[IRExpr]:
+        x, (rows, _) = self.operand, self._boxes(w.at, depth)
+        maps = [view.tensor_map(rows, PANEL_ROW // x.dtype.size) for view in self._views]
+        if x.axis == 0:
+            maps = [
+                replace(following_rows(w.task, each), clips_box=self._clips_box(w, rows)) for each in maps
+            ]
+        name = x.name if rows == self._boxes(w.at, w.at[self._tile_k])[0] else f"{x.name}_last_step"
+        return [w.tensor_map(f"{name}_piece_{n}" if n else name, each) for n, each in enumerate(maps)]
 
-    def transaction_bytes(self, w: ClusterWriter) -> Index:
-        rows = tirx.min(w.rows, self._box_rows(w.at)) if self._clips_box(w) else self._box_rows(w.at)
-        return rows * (w.at[self._panels] * w.at[self._multicast] * PANEL_ROW)
+    def transaction_bytes(self, w: ClusterWriter, depth: int) -> Index:
+        rows, panels = self._boxes(w.at, depth)
+        present = tirx.min(w.rows, rows) if self._clips_box(w, rows) else rows
+        return present * (panels * w.at[self._multicast] * PANEL_ROW)
 
-    def _clips_box(self, w: ClusterWriter) -> bool:
-        """As `_box_rows` does for a fixed M, where a run-time one may be less than a box."""
-        return self.operand.axis == 0 and 0 < w.task.problem.least_rows < self._box_rows(w.at)
-
-    def load(
-        self,
-        w: ClusterWriter,
-        work: WorkTile,
-        step: Index,
-        slot: IRExpr,
-        mbarrier: IRExpr,
-        alone: bool,
-    ) -> None:
-        at, blocks = w.at, w.at[self._multicast]
+    def load(self, w: ClusterWriter, step: KStep, slot: IRExpr, mbarrier: IRExpr, alone: bool) -> None:
+        at, blocks, (rows, panels) = w.at, w.at[self._multicast], self._boxes(w.at, step.depth)
         name = f"tma_load<{blocks > 1 and not alone:d}, {at[self._evict_first]}, {self._view.rank}>"
         peers = 0 if alone else self._multicast_mask(w)
-        with (
-            w.unrolled("panel", at[self._panels]) as panel,
-            w.unrolled("share", blocks if alone else 1) as each,
-        ):
-            share = each if alone else self._share(w)
-            within = panel * at[self.panel_bytes] + share * self._box_rows(at) * PANEL_ROW
-            target = w.shared(self.buffer, slot * at[self.slot_bytes], within)
-            box = self._box_coordinates(w, work, step, panel, share)
-            w.call(name, target, self._tensor_map(w, work), mbarrier, peers, *box)
+        with w.unrolled("panel", panels) as panel, w.unrolled("share", blocks if alone else 1) as share:
+            row = (share if alone else self._share(w)) * rows
+            within = panel * at[self.panel_bytes] + row * PANEL_ROW
+            target, box = (
+                w.shared(self.buffer, slot * at[self.slot_bytes], within),
+                self._box(w, step, panel, row),
+            )
+            w.call(name, target, self._tensor_map(w, step), mbarrier, peers, *box)
 
-    def prefetch(self, w: ClusterWriter, work: WorkTile, step: Index) -> None:
-        with w.unrolled("panel", w.at[self._panels]) as panel:
-            box = self._box_coordinates(w, work, step, panel, self._share(w))
-            w.call("tma_prefetch", self._tensor_map(w, work), *box)
+    def prefetch(self, w: ClusterWriter, step: KStep) -> None:
+        rows, panels = self._boxes(w.at, step.depth)
+        with w.unrolled("panel", panels) as panel:
+            w.call(
+                "tma_prefetch", self._tensor_map(w, step), *self._box(w, step, panel, self._share(w) * rows)
+            )
 
     def row_address(self, w: KernelWriter, slot: IRExpr, row: IRExpr, byte: IRExpr) -> IRExpr:
         within = byte // PANEL_ROW * w.at[self.panel_bytes] + row * PANEL_ROW + byte % PANEL_ROW
         return w.shared(self.buffer, slot * w.at[self.slot_bytes], within)
 
-    def _tensor_map(self, w: ClusterWriter, work: WorkTile) -> IRExpr:
-        return of_piece_at(work.origin[self.operand.axis], self._starts, self.tensor_maps(w))
+    def _tensor_map(self, w: ClusterWriter, step: KStep) -> IRExpr:
+        return of_piece_at(step.work.origin[self.operand.axis], self._starts, self.tensor_maps(w, step.depth))
 
-    def _box_rows(self, at: Binding) -> int:
-        rows = at[self._rows // self._multicast]
-        if at[self._multicast] == 1 and not self.operand.transposed:
-            # TMA is slow to fill rows beyond a tensor, and their results are dropped anyway.
-            return min(rows, self.operand.position.extent)
-        return rows
+    def _boxes(self, at: Binding, depth: int) -> tuple[int, int]:
+        """A box's rows, and the panels. They stop short where they can, as TMA is slow to fill in zeros."""
+        x, blocks, panels = self.operand, at[self._multicast], at[self._panels]
+        rows = at[self._rows] // blocks
+        if not x.transposed:
+            return min(rows, x.position.extent) if blocks == 1 else rows, -(
+                -depth * x.dtype.size // PANEL_ROW
+            )
+        return rows if self._view.row_period else -(-depth // (blocks * SWIZZLE_ROWS)) * SWIZZLE_ROWS, panels
+
+    def _clips_box(self, w: ClusterWriter, rows: int) -> bool:
+        """As `_boxes` does for a fixed M, where a run-time one may be less than a box."""
+        return self.operand.axis == 0 and 0 < w.task.problem.least_rows < rows
 
     def _share(self, w: ClusterWriter) -> IRExpr:
         """Which part of each panel this block loads."""
@@ -167,17 +164,12 @@ class TmaLoad:
         pattern = sum(1 << block * stride for block in range(blocks))
         return tirx.const(pattern) << (w.rank - self._share(w) * stride)
 
-    def _box_coordinates(
-        self, w: ClusterWriter, work: WorkTile, step: Index, panel: IRExpr, share: IRExpr
-    ) -> list[IRExpr]:
-        x, origin = self.operand, work.origin[self.operand.axis]
+    def _box(self, w: ClusterWriter, step: KStep, panel: IRExpr, row: IRExpr) -> list[IRExpr]:
+        """The coordinates of the one that starts at this row of a panel."""
+        x, origin = self.operand, step.work.origin[self.operand.axis]
         position = origin - of_piece_at(origin, self._starts, self._starts)
-        row, column = x.stored(position, (work.first_step + step) * w.at[self._tile_k])
-        row, column = (
-            row + share * self._box_rows(w.at),
-            column + panel * (PANEL_ROW // x.dtype.size),
-        )
-        return self._view.coordinates(work.batch, row, column)
+        top, left = x.stored(position, step.in_tile * w.at[self._tile_k])
+        return self._view.coordinates(step.work.batch, top + row, left + panel * (PANEL_ROW // x.dtype.size))
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from .parts import (
     AccumulatorUpdate,
     ClusterWriter,
     Issue,
+    KStep,
     OperandTransform,
     Release,
     SlotReader,
@@ -101,9 +102,9 @@ class Mainloop:
             accumulator, update = self._update.begin(w, work, release)
             self._wait_for_turn(w, work)
             with self._reader.reading(w) if self._reader else contextlib.nullcontext() as read:
-                for step, depth in self._steps(w, work):
-                    slot = self._pipeline.consumer_wait(w, work.steps_before + step)
-                    update(step, slot, functools.partial(issue, depth))
+                for step in self.steps(w, work):
+                    slot = self._pipeline.consumer_wait(w, step.in_block)
+                    update(step.number, slot, functools.partial(issue, step.depth))
                     if read:
                         read(slot)
                 self._pass_turn(w, work)
@@ -112,16 +113,22 @@ class Mainloop:
 
         return multiply
 
-    def _steps(self, w: ClusterWriter, work: WorkTile) -> Iterator[tuple[IRExpr, int]]:
-        """The loop over steps, with each one's depth. A short last step is peeled, to skip its zeros."""
-        c, tile_k = self._consumers, w.at[self._consumers.tile_k]
-        whole_steps, rest = divmod(c.product.depth + -c.product.depth % c.instruction.k, tile_k)
-        is_peeled = rest and w.at[self._has_all_of_k] and not c.product.has_block_scales
-        if whole_steps or not is_peeled:
-            with w.loop("step", whole_steps if is_peeled else work.steps) as step:
-                yield step, tile_k
-        if is_peeled:
-            yield tirx.const(whole_steps), rest
+    def depths(self, at: Binding) -> tuple[int, ...]:
+        """Of a whole step, and then of a short last one, if that is peeled to skip its zeros."""
+        c, tile_k = self._consumers, at[self._consumers.tile_k]
+        rest = (c.product.depth + -c.product.depth % c.instruction.k) % tile_k
+        reads_whole_slots = self._reader or c.product.has_block_scales
+        return (tile_k, rest) if rest and at[self._has_all_of_k] and not reads_whole_slots else (tile_k,)
+
+    def steps(self, w: ClusterWriter, work: WorkTile) -> Iterator[KStep]:
+        """The loop over a work tile's steps, for the producer and the consumers alike."""
+        tile_k, *short = self.depths(w.at)
+        whole_steps = self._consumers.product.depth // tile_k
+        if whole_steps or not short:
+            with w.loop("step", whole_steps if short else work.steps) as number:
+                yield KStep(work, number, tile_k)
+        for depth in short:
+            yield KStep(work, tirx.const(whole_steps), depth)
 
     def _wait_for_turn(self, w: ClusterWriter, work: WorkTile) -> None:
         if w.at[self._consumers.ping_pong]:

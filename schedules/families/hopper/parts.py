@@ -62,6 +62,23 @@ class WorkTile(OutputTile):
     steps_before: IRExpr  # that this block has taken on earlier work tiles
 
 
+@dataclass(frozen=True)
+class KStep:
+    work: WorkTile
+    number: IRExpr  # within the work tile
+    depth: int  # how much of its slot's k is multiplied
+
+    @property
+    def in_block(self) -> IRExpr:
+        """Its number among all the block's steps"""
+        return self.work.steps_before + self.number
+
+    @property
+    def in_tile(self) -> IRExpr:
+        """Its number along the whole of k"""
+        return self.work.first_step + self.number
+
+
 class TileScheduler(Protocol):
     """Says which block does what.
 
@@ -90,30 +107,22 @@ class TileScheduler(Protocol):
 class OperandLoad(Protocol):
     """Brings one k step of an operand into a slot of its own buffer. One thread runs it.
 
-    It fills the slot with zeros wherever the step lies beyond k.
+    It fills the step's depth of the slot, with zeros wherever that lies beyond k.
     """
 
-    def tensor_maps(self, w: ClusterWriter) -> list[IRExpr]:
-        """Those that it uses, to be prefetched."""
+    def tensor_maps(self, w: ClusterWriter, depth: int) -> list[IRExpr]:
+        """Those that it uses for a step of this depth, to be prefetched."""
 
-    def transaction_bytes(self, w: ClusterWriter) -> Index:
+    def transaction_bytes(self, w: ClusterWriter, depth: int) -> Index:
         """That arrive in this block for one step, from its own loads and from its peers' multicasts."""
 
-    def load(
-        self,
-        w: ClusterWriter,
-        work: WorkTile,
-        step: Index,
-        slot: IRExpr,
-        mbarrier: IRExpr,
-        alone: bool,
-    ) -> None:
+    def load(self, w: ClusterWriter, step: KStep, slot: IRExpr, mbarrier: IRExpr, alone: bool) -> None:
         """Start the copy. It must complete exactly `transaction_bytes` on `mbarrier`.
 
         If it is `alone`, so are its peers, and each loads the whole tile for itself.
         """
 
-    def prefetch(self, w: ClusterWriter, work: WorkTile, step: Index) -> None:
+    def prefetch(self, w: ClusterWriter, step: KStep) -> None:
         """Ask for that step in L2. It may not touch shared memory."""
 
 

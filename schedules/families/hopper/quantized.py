@@ -17,7 +17,7 @@ from ...plan import Stage
 from ...rules.tiled.dequantize import FRAGMENT_REGISTERS, Dequantizer, PackedPart, PackedTiles
 from .consumers import Consumers
 from .mainloop import InPlaceUpdate
-from .parts import ClusterWriter, Issue, Release, Step, WorkTile
+from .parts import ClusterWriter, Issue, KStep, Release, Step, WorkTile
 from .pipeline import Pipeline
 from .scheduler import Grid
 from .wgmma import WGMMA_M
@@ -45,37 +45,29 @@ class PackedLoad:
         )
         self.geometry = tiles.geometry(self._evict_first)
 
-    def tensor_maps(self, w: ClusterWriter) -> list[IRExpr]:
+    def tensor_maps(self, w: ClusterWriter, depth: int) -> list[IRExpr]:
         return [self._tensor_map(w, part) for part in self.tiles.parts]
 
-    def transaction_bytes(self, w: ClusterWriter) -> Index:
+    def transaction_bytes(self, w: ClusterWriter, depth: int) -> Index:
         return w.at[self.tiles.slot_bytes]
 
-    def load(
-        self,
-        w: ClusterWriter,
-        work: WorkTile,
-        step: Index,
-        slot: IRExpr,
-        mbarrier: IRExpr,
-        alone: bool,
-    ) -> None:
+    def load(self, w: ClusterWriter, step: KStep, slot: IRExpr, mbarrier: IRExpr, alone: bool) -> None:
         # A line of scales serves several steps, so it must not be hinted away.
         for part, evict_first in zip(self.tiles.parts, (w.at[self._evict_first], 0), strict=True):
-            target, box = self.tiles.address(w, part, slot, 0, 0, 0), self._box(w, part, work, step)
+            target, box = self.tiles.address(w, part, slot, 0, 0, 0), self._box(w, part, step)
             w.call(f"tma_load<0, {evict_first}, 3>", target, self._tensor_map(w, part), mbarrier, 0, *box)
 
-    def prefetch(self, w: ClusterWriter, work: WorkTile, step: Index) -> None:
+    def prefetch(self, w: ClusterWriter, step: KStep) -> None:
         for part in self.tiles.parts:
-            w.call("tma_prefetch", self._tensor_map(w, part), *self._box(w, part, work, step))
+            w.call("tma_prefetch", self._tensor_map(w, part), *self._box(w, part, step))
 
     def _tensor_map(self, w: ClusterWriter, part: PackedPart) -> IRExpr:
         box, strides = (w.at[self.tiles.strips], w.at[part.runs], part.shape[-1]), row_major(part.shape)
         spec = TensorMap(part.tensor, part.dtype, part.shape[::-1], tuple(strides[::-1]), box)
         return w.tensor_map(part.tensor, spec)
 
-    def _box(self, w: ClusterWriter, part: PackedPart, work: WorkTile, step: Index) -> list[Index]:
-        return [0, part.run_at((work.first_step + step) * w.at[self._tile_k]), self.tiles.strip_at(work)]
+    def _box(self, w: ClusterWriter, part: PackedPart, step: KStep) -> list[Index]:
+        return [0, part.run_at(step.in_tile * w.at[self._tile_k]), self.tiles.strip_at(step.work)]
 
 
 class ConvertingUpdate(InPlaceUpdate):
