@@ -41,9 +41,10 @@ CASES = {
         {"consumers": 1, "keys": 16, "overlap": 1, "pack_heads": 1, "split": 3, "dependent_launch": 1},
     ),
     "decoding, by warps and by blocks": (
-        attention(1, 4, 1, 1, 70, 40, mask="boolean"),
+        attention(1, 4, 1, 1, 70, 40, mask="boolean", dependent_launch=True),
         "mma",
-        {"warps_i": 1, "warps_j": 2, "m_tiles": 1, "keys": 16, "pack_heads": 1, "split": 2},
+        {"warps_i": 1, "warps_j": 2, "m_tiles": 1, "keys": 16, "pack_heads": 1, "split": 2}
+        | {"dependent_launch": 1},
     ),
     "two tiles of rows for a warp": (
         attention(1, 1, 1, 70, 45, 16, causal=True, least_rows=60),

@@ -14,7 +14,7 @@ from heron_tune.torch import backend, cases, report
 from heron_tune.torch.graph import norms
 from tests.torch.backend_on_cpu import compiled, reasons, same_as_eager
 from tests.torch.language_on_cpu import adding_no_guard, names
-from tests.torch.models import Decoder, Encoder, LlamaNorm, repeated
+from tests.torch.models import Decoder, Encoder, LlamaNorm, repeated, rotated
 from tests.torch.stand_ins import SLOW, close, fresh, half, inductor, interpreted, ran  # noqa: F401 (fixtures)
 
 # ruff: noqa: F811 (a fixture's name is also a parameter's)
@@ -88,12 +88,6 @@ def test_the_rows_that_inductor_pads_hide_nothing_from_the_fusions(ran, monkeypa
 
 @pytest.mark.parametrize(("tokens", "dynamic", "stored"), [(2, False, 0), (512, False, 2), (8, True, 2)])
 def test_the_sines_of_a_long_rotary_embedding_are_worked_out_once(ran, monkeypatch, tokens, dynamic, stored):
-    def model(x, positions, frequencies):
-        angles = (frequencies[:, None] @ positions[None]).T
-        angles = torch.cat([angles, angles], -1)
-        cos, sin = ((f(angles) * 0.5).half()[None] for f in (torch.cos, torch.sin))
-        return x * cos + x.flip(-1) * sin
-
     def lower(_, module, *inputs, **keywords):
         steps.extend(str(x.target) for x in module.graph.nodes)
         return interpreted(module, *inputs, **keywords)
@@ -102,7 +96,7 @@ def test_the_sines_of_a_long_rotary_embedding_are_worked_out_once(ran, monkeypat
     monkeypatch.setattr(backend.Compilation, "lower", lower)
     for x, place in zip(inputs, (1, 0) if dynamic else (), strict=False):
         torch._dynamo.mark_dynamic(x, place)
-    close(torch.compile(model, backend="heron_tune")(*inputs), model(*inputs))
+    close(torch.compile(rotated, backend="heron_tune")(*inputs), rotated(*inputs))
     assert steps.count("prims.inductor_force_stride_order.default") == stored
     assert "aten.mm.default" not in steps
 

@@ -2,12 +2,13 @@
 
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 from tests.torch.backend_on_gpu import close, launches  # noqa: F401 (a fixture)
 from tests.torch.language_on_gpu import compiled, random, swapped
-from tests.torch.models import Decoder, Encoder, repeated
+from tests.torch.models import Decoder, Encoder, repeated, rotated
 
 # ruff: noqa: F811 (a fixture's name is also a parameter's)
 
@@ -21,6 +22,14 @@ def test_a_frozen_layer_is_all_our_kernels(launches, layer, width, count):
     launches.clear()
     close([fast(x)], [model(x)])
     assert len(launches) == count
+
+
+def test_a_rotary_embeddings_sines_are_a_kernel_of_their_own(launches):
+    inputs = random(32, 512, 64), torch.arange(512.0, device="cuda"), torch.rand(32, device="cuda")
+    found, (code,) = run_and_get_code(compiled(rotated), *inputs)
+    close([found], [rotated(*inputs)])
+    tables, _, rotation = code.rpartition("@triton.jit")
+    assert ".cos(" in tables and ".cos(" not in rotation and "extern_kernels.mm" not in code
 
 
 @torch.no_grad()

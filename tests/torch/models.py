@@ -58,6 +58,14 @@ class LlamaNorm(nn.Module):
         return self.weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
 
 
+def rotated(x, positions, frequencies):
+    """With the steps of a rotary embedding."""
+    angles = (frequencies[:, None] @ positions[None]).T
+    angles = torch.cat([angles, angles], -1)
+    cos, sin = ((f(angles) * 0.5).to(x.dtype)[None] for f in (torch.cos, torch.sin))
+    return x * cos + x.flip(-1) * sin
+
+
 def repeated(x, times):
     """Each head of K or V, for every query head that shares it."""
     return x[:, :, None].expand(-1, -1, times, -1, -1).reshape(len(x), -1, *x.shape[2:])

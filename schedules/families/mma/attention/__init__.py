@@ -15,6 +15,7 @@ from ....rules.attention.output import Output
 from ....rules.attention.softmax import OnlineSoftmax
 from ....rules.attention.work import Work
 from ....rules.common import require_instruction
+from ....rules.repair import FIRST_DEPENDENT_LAUNCH
 from ....rules.tiled.fragments import FRAGMENT_ROWS
 from ....space import Binding
 from ....task import Task
@@ -59,14 +60,22 @@ def plan_attention(task: Task, family: str, attention: Attention) -> Plan:
     mainloop = Mainloop(accumulator, q_shared, softmax, stages, copies)
     result = Output(partial, softmax, slices, threads)
     blocks = output.derive("blocks", work.items)
+    may_overlap = task.problem.dependent_launch and task.hardware.capability >= FIRST_DEPENDENT_LAUNCH
+    modes = (0, 1) if may_overlap else (0,)
+    dependent = output.knob("dependent_launch", modes, "start while the previous kernel ends")
     shared_memory, shared_bytes = builder.plan_shared_memory(output)
 
     def emit(at: Binding) -> Program:
         w = KernelWriter(task, at, blocks, threads, shared_memory)
+        if at[dependent]:
+            w.call("griddep_wait")
+            w.call("griddep_launch_dependents")
         first_row, k_slice = w.warp % at[down] * (at[m_tiles] * FRAGMENT_ROWS), w.warp // at[down]
         result.emit(w, mainloop.emit(w, work.locate(w, w.block), first_row, k_slice * at[keys]), k_slice)
         return w.finish(
-            attention_source(task.problem) + multistage_source(instruction), row_tiles=work.row_tiles(at)
+            attention_source(task.problem) + multistage_source(instruction),
+            dependent=bool(at[dependent]),
+            row_tiles=work.row_tiles(at),
         )
 
     geometry = geometry_of(
@@ -78,5 +87,6 @@ def plan_attention(task: Task, family: str, attention: Attention) -> Plan:
         registers=mainloop.registers,
         shared_bytes=shared_bytes,
         stages=stages,
+        dependent_launch=dependent,
     )
     return builder.finish(geometry, emit)
