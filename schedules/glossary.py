@@ -12,6 +12,7 @@ OUTPUT, PARTIAL = "{output}", "{output}.partial"
 ACCUMULATOR, STAGING = "{accumulator}", "{accumulator}.shared"
 SHARED_TILE, FRAGMENTS = "{operand}.shared", "{operand}.shared.*"
 SQUARES = "*.shared.squares"
+WAVE = "wave"  # counts a persistent block's tiles. Unlike other guards, a test of it alone is shown.
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,13 @@ def executions(lines, stage):
     return total
 
 
+def test_a_persistent_block_is_shown_to_fill_its_pipeline_once():
+    plan = plan_for(gemm(1024, 256, 1024), "mma")
+    program = plan.lower(config_with(plan, tile_i=32, tile_j=32, persistent=1, stages=3))
+    texts = [line.text for line in gpu_loop_nest(plan, program)]
+    assert texts[texts.index("for early in 2, unrolled:") - 1] == "if wave == 0:"
+
+
 def test_no_estimate_passes_the_roofline():
     streaming = gemm(16, 16384, 65536, gpu="h100")
     candidates, floor = random_candidates(streaming, "mma", 1000), roofline_seconds(streaming, cold=False)

@@ -11,7 +11,7 @@ from tvm import tirx
 from heron_tune.schedules import ir
 from heron_tune.schedules.aliases import IRExpr, IRNode, Stmt
 from heron_tune.schedules.families import family_named
-from heron_tune.schedules.glossary import look_up
+from heron_tune.schedules.glossary import WAVE, look_up
 from heron_tune.schedules.kernel import CPU_PREPARE, CPU_RUN, PACK, PREPARE
 from heron_tune.schedules.lowering.program import Program
 from heron_tune.schedules.plan import Plan
@@ -125,6 +125,8 @@ class _GpuReader(_Reader):
 
     def _branch(self, node: Stmt) -> list[Line]:
         lines = super()._branch(node)
+        if _names_in(node.condition) == [WAVE]:
+            return _under(f"if {_as_text(node.condition)}:", lines)
         if copies := [x for x in self._packed if f"{x}_packed" in _names_in(node)]:
             return [dataclasses.replace(x, stage=x.stage and f"{copies[0]}.packed") for x in lines]
         return lines

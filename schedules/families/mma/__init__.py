@@ -1,6 +1,7 @@
 """The mma family: the stages of `rules/warp`, around `mma.sync` and `ldmatrix`.
 
-`ldmatrix` takes an address for each row, so tiles can be swizzled. It also has split-K and rasterisation.
+`ldmatrix` takes an address for each row, so tiles can be swizzled. It also has split-K, rasterisation,
+persistent blocks and a serpentine order of its instructions.
 Products that one static `s_tir` schedule cannot express take the rules of `multistage/` instead.
 """
 

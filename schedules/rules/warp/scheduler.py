@@ -12,6 +12,7 @@ from tvm import tirx
 
 from ... import ir
 from ...aliases import Index, IRExpr, Stmt, Var
+from ...glossary import WAVE
 from ...hardware import REGISTER_FILE, RESERVED_SHARED
 from ...lowering.layout import batch_and_tile, rasterized
 from ...plan import Stage
@@ -69,7 +70,7 @@ class TileWalk:
     blocks: int
     counts: tuple[int, int]
     raster: int
-    wave: Var = field(default_factory=lambda: tirx.Var("wave", "int32"))  # the tiles that a block has done
+    wave: Var = field(default_factory=lambda: tirx.Var(WAVE, "int32"))  # the tiles that a block has done
     _block: Var = field(default_factory=lambda: tirx.Var("block", "int32"))
 
     @property

@@ -53,7 +53,7 @@ class Staging:
         position: Expr,
         persistent: Term,
     ) -> None:
-        self._accumulator, self._position = accumulator, position
+        self._accumulator, self._position, self._persistent = accumulator, position, persistent
         for axis, name in enumerate(AXES):
             covers = accumulator.warp_tile(axis) * warps.counts[axis] == blocks.tile[axis]
             stage.require(covers, f"the warps' tiles make up the block's along {name}")
@@ -62,7 +62,7 @@ class Staging:
         rows = where(position == BY_FRAGMENT_ROW, warps.counts[0] * accumulator.shape[0], blocks.tile[0])
         itemsize = accumulator.instruction.accumulator.size
         size = stage.derive("bytes", rows * self._pitch * itemsize)
-        self._persistent, own = persistent, size * (persistent > 0) if isinstance(persistent, Expr) else 0
+        own = size * (persistent > 0) if isinstance(persistent, Expr) else 0
         self._overlay = stage.shared_buffer(size, TILE_ALIGNMENT, Arena.AFTER_MAINLOOP)
         self._own = stage.shared_buffer(own, TILE_ALIGNMENT, priority=LAST)
         self.pitch_bytes = self._pitch * itemsize
