@@ -30,7 +30,7 @@ def host_us(call: Callable[[], Any]) -> float:
 
 def main() -> None:
     with empty_cache(), tempfile.TemporaryDirectory() as folder:
-        heron_tune.tune({"cases": {"product": ["gemm", [M, K, N]]}}, max_trials=16, out=folder)
+        heron_tune.tune({"cases": {"product": ["gemm", [M, K, N]]}}, max_trials=16, out=folder, runner="gpu")
         write_export(Path(folder, "export"), "product", built(Library().records()[0].candidate), {})
         kernel = heron_tune.load(Path(folder, "export"))
         a, b, other = (torch.randn(rows, K, dtype=torch.float16, device="cuda") for rows in (M, N, M + 1))
