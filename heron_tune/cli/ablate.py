@@ -129,4 +129,5 @@ def _print(console: Console, ablation: Ablation) -> None:
         if worst.moved:
             cell += f" (with {', '.join(x.rpartition('.')[2] for x in worst.moved)})"
         table.add_row(f"{knob.name} = {knob.baseline}", cell, *_effect_cells(knob.effect))
-    console.print(table)
+    if ablation.ranked_knobs:  # very few samples may cover no knob
+        console.print(table)
