@@ -2,12 +2,15 @@
 
 import re
 import shlex
+import textwrap
 
 import pytest
 
+from heron_tune.cli import explain
 from heron_tune.cli.arguments import parse_arguments
 from heron_tune.config import load_workload
-from tests.helpers import ROOT
+from heron_tune.schedules.families import plan_for
+from tests.helpers import ROOT, gemm
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCED = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
@@ -43,6 +46,17 @@ def test_every_command_parses():
     assert len(commands) > 30
     for words in commands:
         parse_arguments(words)
+
+
+def test_the_architectures_equations_and_loop_nest_are_what_the_commands_print(capsys):
+    blocks = [text for _, text in FENCED.findall((ROOT / "docs/architecture.md").read_text("utf-8"))]
+    equations, command, nest = (
+        next(x for x in blocks if x.startswith(start)) for start in ("A.shared", "heron-tune explain", "for ")
+    )
+    space = plan_for(gemm(1024, 1024, 1024, gpu="rtx3080"), "mma").space
+    assert set(equations.splitlines()) <= set(str(space).splitlines())
+    assert explain.run(parse_arguments(shlex.split(command.replace("\\\n", ""))[1:])) == 0
+    assert textwrap.indent(nest, "    ") in capsys.readouterr().out
 
 
 def test_every_config_loads(tmp_path):
