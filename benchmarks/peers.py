@@ -29,7 +29,7 @@ from heron_tune.tuning.target import open_runner
 from heron_tune.tuning.workload import tune_workload
 
 from .cache import empty_cache
-from .plot import plot_ratios, speedup, table
+from .peer_tables import speedup, sustained_table, table
 from .race import race
 from .suites import SUITES
 
@@ -124,8 +124,7 @@ def main() -> None:
         report["rows"].append(row)
         replace_files({path: json.dumps(report, indent=1) + "\n"})
         print(f"raced {row['problem']}, {row['cache']}: {row['ratio']:.3f}x the fastest peer", flush=True)
-    print(table(report))
-    plot_ratios(report, arguments.out / "peers.png")
+    print(table(report), sustained_table(report), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,92 +1,60 @@
-"""Print the table and draw the plot of a peers.json: `python -m benchmarks.plot FILE`."""
+"""Draw the README's plot from the stored figures of the whole models and the drawn GEMMs."""
 
-import io
+import argparse
 import json
-import statistics
-import sys
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
+from matplotlib.axes import Axes
 
+from heron_tune.analysis.charts import ACCENT, INK, MAIN, new_figure, plain_log_axis, png_of
 from heron_tune.support.files import replace_files
 
-from .suites import SUITES
+from .peer_tables import speedup
 
-CONTENDERS = {"heron_tune": "heron-tune", "torch": "PyTorch", "cublaslt": "cuBLASLt", "triton": "Triton"}
-COLOURS = {"warm": "#d9822b", "cold": "#2b6cb0"}
-
-
-def speedup(times: dict[str, dict[str, float]]) -> float:
-    """The time of the fastest peer that ran, over heron-tune's."""
-    return min(x["us"] for name, x in times.items() if name != "heron_tune") / times["heron_tune"]["us"]
-
-
-def _label(row: dict[str, Any]) -> str:
-    return str(row["problem"]).removeprefix("gemm ").replace(" float16", "").replace("[", "").replace("]", "")
+MODEL_NAMES = {
+    "bert": "BERT-base",
+    "gpt2": "GPT-2",
+    "llama-decode": "Llama, 16 × 1",  # noqa: RUF001
+    "llama-prefill": "Llama, 1 × 1,024",  # noqa: RUF001
+    "resnet50": "ResNet-50",
+}
 
 
-def table(report: dict[str, Any]) -> str:
-    """Returns Markdown, with times in microseconds."""
-    lines = []
-    for name, suite in SUITES.items():
-        if not (rows := [row for row in report["rows"] if row["suite"] == name]):
-            continue
-        peers = [peer for peer in CONTENDERS if any(peer in row["times"] for row in rows)]
-        headings = ["M, K, N", "Cache", *(CONTENDERS[peer] for peer in peers), "Ratio"]
-        lines += [
-            f"### {suite.title}",
-            "",
-            f"| {' | '.join(headings)} |",
-            "|---|---|" + "---:|" * (len(peers) + 1),
-        ]
-        for cache in COLOURS:
-            group = [row for row in rows if row["cache"] == cache]
-            for row in group:
-                times = [f"{row['times'][x]['us']:.2f}" if x in row["times"] else "" for x in peers]
-                mode = cache if row["tuned_for"] == cache else f"{cache}\\*"
-                lines.append(
-                    f"| {_label(row)} | {mode} | {' | '.join(times)} | {speedup(row['times']):.2f} |"
-                )
-            if len(group) > 3:
-                mean = statistics.geometric_mean(speedup(row["times"]) for row in group)
-                lines.append(f"| **Geometric mean** | {cache} |{' |' * len(peers)} **{mean:.2f}** |")
-        lines.append("")
-    return "\n".join(lines)
+def draw_models(axes: Axes, report: dict[str, Any]) -> None:
+    models = report["models"]
+    bars = axes.barh([MODEL_NAMES[x] for x in models], [x["ratio"] for x in models.values()], 0.6, color=MAIN)
+    axes.bar_label(bars, fmt="%.2f", padding=-24, color="white")
+    axes.axvline(1, color=INK, linewidth=0.8)
+    axes.invert_yaxis()
+    axes.grid(False)
+    axes.set(title=f"Whole models, on an {report['device']}", xlabel="speedup over torch.compile")
 
 
-def plot_ratios(report: dict[str, Any], path: Path) -> None:
-    rows = sorted(report["rows"], key=lambda row: list(SUITES).index(row["suite"]))
-    labels = [f"{SUITES[row['suite']].title}: {_label(row)}" for row in rows]
-    places = {label: place for place, label in enumerate(dict.fromkeys(labels))}
-    figure = Figure(figsize=(9.5, 1.3 + 0.36 * len(places)), dpi=120, layout="constrained")
-    axes = figure.subplots()
-    for shift, (cache, colour) in zip((-0.2, 0.2), COLOURS.items(), strict=True):
-        chosen = [
-            (places[label], speedup(row["times"]))
-            for label, row in zip(labels, rows, strict=True)
-            if row["cache"] == cache
-        ]
-        bars = axes.barh(
-            [y + shift for y, _ in chosen],
-            [ratio for _, ratio in chosen],
-            0.4,
-            color=colour,
-            label=f"{cache} cache",
-        )
-        axes.bar_label(bars, fmt="%.2f", padding=-20, fontsize=7, color="white")
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(list(places.values()), list(places), fontsize=8)
-    axes.set_ylim(len(places) - 0.4, -0.6)
-    axes.set_xlabel("the fastest peer's time over heron-tune's (higher is better)")
-    axes.set_title(report["device"])
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
-    figure.savefig(png := io.BytesIO(), format="png")
-    replace_files({path: png.getvalue()})
+def draw_gemms(axes: Axes, report: dict[str, Any]) -> None:
+    for suite, colour in (("aligned", MAIN), ("ragged", ACCENT)):
+        times = [x["times"] for x in report["rows"] if x["suite"] == suite]
+        ours = [x["heron_tune"]["us"] for x in times]
+        axes.scatter(ours, [*map(speedup, times)], 18, colour, label=f"{len(times)} {suite}", zorder=3)
+    axes.axhline(1, color=INK, linewidth=0.8)
+    axes.set(xlabel="heron-tune's time, µs", ylabel="speedup over cuBLAS's best")
+    plain_log_axis(axes.xaxis)
+    plain_log_axis(axes.yaxis)
+    axes.set_title(f"GEMMs drawn at random, on an {report['device']}")
+    axes.legend(loc="upper left")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, default=Path("docs/data"))
+    parser.add_argument("--out", type=Path, default=Path("docs/images/speed.png"))
+    arguments = parser.parse_args()
+    figure = new_figure(10, 3.4)
+    left, right = figure.subplots(1, 2, width_ratios=(2, 3))
+    draw_models(left, json.loads((arguments.data / "whole-models.json").read_bytes()))
+    draw_gemms(right, json.loads((arguments.data / "peers.json").read_bytes()))
+    replace_files({arguments.out: png_of(figure)})
 
 
 if __name__ == "__main__":
-    source = Path(sys.argv[1])
-    print(table(results := json.loads(source.read_text())))
-    plot_ratios(results, source.with_suffix(".png"))
+    main()

@@ -39,6 +39,7 @@ logger = logging.getLogger("heron_tune")
 LOOKAHEAD = 2  # times the runner's appetite, so that it has work while a case is opened
 MOST_ACTIVE = 24  # layers that keep their log open and their samplers in memory
 PEERS = 4  # the most similar layers, which a layer is compared with and borrows from
+LEAST_LATENCY = 2e-6  # seconds of any kernel, without which a tiny one would seem to have most to gain
 FIRST_ROUND_HINTS = 2  # from each peer; in later rounds, only its best
 
 
@@ -52,7 +53,7 @@ class Layer:
         self.cases, self.tuner = cases, tuner
         self.weight = weight or sum(case.weight for case in cases)
         self.results: list[Result] = []
-        self._roofline = roofline_seconds(tuner.task, cold)
+        self._roofline = roofline_seconds(tuner.task, cold) + LEAST_LATENCY
 
     @property
     def roofline_share(self) -> float:
