@@ -29,6 +29,8 @@ class Hopper(Family):
     glossary = (
         *attention_rules.GLOSSARY,
         Entry("wgmma", "wgmma, 64 x {0}", attention_rules.SCORES, reads="scores*"),
+        Entry("load_coherent", "load a slice's partial accumulators", PARTIAL, reads="partial*"),
+        Entry("store_pair", "stage a pair of results", STAGING, reads="pair"),
         *COMMON,
         *GLOSSARY,
         Entry("tma_load", "TMA load", SHARED_TILE),
@@ -49,7 +51,6 @@ class Hopper(Family):
         Entry("mbarrier_wait", "wait on the pipeline's mbarrier"),
         Entry("wgmma_wait", "wait for all wgmma but the last {0} groups"),
         Entry("mbarrier_wait_cluster", "wait for the peers' partial accumulators"),
-        Entry("load_coherent", "load a slice's partial accumulators", PARTIAL),
         Entry("flag_acquire", "wait for another block's partial accumulators"),
     )
 

@@ -71,9 +71,11 @@ class StoreEpilogue:
         staged, width = self._slots > 0, consumers.y_rows * dtype.size
         stage.require(staged.implies(grid_split == 0), "a warp stages rows that it holds whole")
         can_transpose = bool(self._tma) and dtype.size == 2 and not product.quantization
+        is_stageable = (
+            consumers.swap.implies(consumers.x_rows >= WGMMA_M) if can_transpose else consumers.swap == 0
+        )
         stage.require(
-            (staged & consumers.swap).implies((consumers.x_rows >= WGMMA_M) & can_transpose),
-            "a warpgroup transposes 16-bit results for TMA",
+            staged.implies(is_stageable), "only a whole warpgroup transposes, and only 16-bit results for TMA"
         )
         self._whole_rows = WholeRows(stage, consumers, self.direct, self._vector)
         whole_rows = self._whole_rows.is_used

@@ -42,7 +42,7 @@ class WholeRows:
             w.call("syncwarp")
             with w.unrolled("column", across) as column:
                 fragment = m_tile * across + column
-                pair = w.registers("values", 2, accumulator_type(direct.dtype).storage)
+                pair = w.registers("pair", 2, accumulator_type(direct.dtype).storage)
                 with w.unrolled("entry", 2) as entry:
                     i, j = direct.clamped(
                         w, work, consumers.position(w, work, warp, fragment, half * 2 + entry)
