@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from heron_tune.analysis.ablation.sweep import sweep
+from heron_tune.config import Settings
 from heron_tune.measure.runner import Runner
 from heron_tune.schedules.errors import InputError
 from heron_tune.schedules.hardware import Hardware
@@ -25,6 +26,8 @@ from heron_tune.tuning.progress import Observer
 
 FORMAT = 1
 MOST_POINTS = 100_000
+# The rules allow more than they did when the whole of a space was stored, and a search must not leave it.
+_AS_MEASURED = {"hopper": ("persistent => cluster <= 2", "split > 1 => slots == 0")}
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,18 @@ class Restriction:
     pins: Pins
     sample: int | None = None  # random points, where there are too many to measure them all
 
+    @property
+    def requirements(self) -> tuple[str, ...]:
+        return () if self.sample else _AS_MEASURED.get(self.family, ())
+
     def plan(self, hardware: Hardware) -> Plan:
-        return pinned_plans(Task(Problem("gemm", self.shape), hardware), self.family, self.pins)[0]
+        task = Task(Problem("gemm", self.shape), hardware)
+        return pinned_plans(task, self.family, self.pins, self.requirements)[0]
+
+    def narrowed(self, settings: Settings) -> Settings:
+        """For a search that stays within it."""
+        require = *self.requirements, *settings.require
+        return dataclasses.replace(settings, family=self.family, set=self.pins, require=require)
 
     def candidates(self, hardware: Hardware) -> list[Candidate]:
         plan = self.plan(hardware)

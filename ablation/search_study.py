@@ -103,14 +103,8 @@ def replayed_trials(space: MeasuredSpace, method: str, seed: int, prior: bool) -
 
     Without `prior`, the cost model has no analytic estimate, as Heron's has none.
     """
-    restriction, case = space.restriction, Case("replay", space.plan.task.problem)
-    settings = Settings(
-        method=method,
-        family=restriction.family,
-        set=restriction.pins,
-        seed=seed,
-        max_trials=len(space.seconds),
-    )
+    case = Case("replay", space.plan.task.problem)
+    settings = space.restriction.narrowed(Settings(method=method, seed=seed, max_trials=len(space.seconds)))
     watch, features = _StopWhenClose(space.optimum), features_of if prior else variables_only
     with (
         tempfile.TemporaryDirectory() as out,

@@ -33,7 +33,7 @@ def tune_stored(name: str, space: MeasuredSpace, settings: Settings) -> Result:
     either, so that no earlier run sways a comparison.
     """
     case = Case(name, space.plan.task.problem)
-    settings = dataclasses.replace(settings, family=space.restriction.family, set=space.restriction.pins)
+    settings = space.restriction.narrowed(settings)
     check_user_code(settings)  # bad code or a bad constraint is refused before any folder is made
     settings.plans(space.plan.task)
     with contextlib.closing(OutputFolder(settings.out).open([name], case.problem)) as folder:
