@@ -87,7 +87,8 @@ def switches(space: Space, points: Points) -> Points:
     moved[held] = [sum(space.choices[x]) for x in held[1]] - start[held]
     for _ in range(MOST_REPAIRS):
         broken = _broken(space, moved)
-        start, moved, broken = (x[broken.any(axis=1)] for x in (start, moved, broken))
+        invalid = broken.any(axis=1)
+        start, moved, broken = start[invalid], moved[invalid], broken[invalid]
         if not len(moved):
             break
         # In a tie the first wins, so the operands' knobs go before the tiling, which is best kept.
