@@ -81,6 +81,7 @@ EXHAUSTIVE = {
             "raster": (1,),
             "persistent": (0,),
             "serpentine": (0,),
+            "uniform_slots": (0,),
             "unroll": (16,),
             "dense.position": (2,),
             "dense.vectorize": (4,),

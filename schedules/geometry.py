@@ -88,6 +88,7 @@ class Geometry(Generic[T]):
     promote: T = _ZERO  # k steps between promotions of fp16 sums to fp32; 0 for none
     squared_chunks: T = _ZERO  # of 16 bytes, that a thread adds to a folded norm in each k step
     serpentine: T = _ZERO  # 1 if successive mma.sync share their B
+    uniform_slots: T = _ZERO  # 1 if no thread works out a slot's addresses for itself
 
     @property
     def tiling(self) -> list[T]:

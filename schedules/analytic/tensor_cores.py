@@ -59,6 +59,7 @@ class Costs(GpuCosts):
     exposed: float = 0.5  # share of a lone warp's loads that its arithmetic does not hide
     prefetch: float = 1  # how much of that prefetch wins back, relative to what is left
     serpentine: float = 0.3  # likewise, for a serpentine order of the instructions
+    uniform_slots: float = 0.15  # and for slots' offsets in uniform registers
     per_conversion: float = 2.5  # issue slots, for a quantised weight with its share of the loads
     per_group: float = 16  # likewise, for the scale and zero point of a group of weights
     converting: float = 0.3  # share of a lone warp's conversions that its arithmetic does not hide
@@ -237,7 +238,8 @@ class TensorCoreModel(GpuModel):
         issue = copies * c.per_copy
         # A warp does one thing at a time; only other warps, or prefetch, hide its loads.
         exposed = c.exposed * (reads / SHARED_BYTES_PER_CLOCK / (1 + c.prefetch * g.prefetch) + issue)
-        math = math + exposed / np.maximum(warps, 1) / (1 + c.serpentine * g.serpentine)
+        exposed = exposed / (1 + c.serpentine * g.serpentine + c.uniform_slots * g.uniform_slots)
+        math = math + exposed / np.maximum(warps, 1)
         squared = g.squared_chunks * g.math_warps * WARP
         shared = self.shared_traffic(reads + squared * CHUNK, writes) / SHARED_BYTES_PER_CLOCK
         filled = np.minimum(g.blocks / self.together / hardware.sms, 1)

@@ -79,7 +79,8 @@ def test_every_stage_has_its_place(family, task):
 
 def test_resources_come_from_the_compiler_and_the_launch():
     plan = plan_for(gemm(1024, 1024, 1024, gpu="rtx3080"), "mma")
-    config = config_with(plan, tile_i=128, tile_j=128, warps_i=2, warps_j=2, split=2, stages=3, k1=2, k2=1)
+    tiling = {"tile_i": 128, "tile_j": 128, "warps_i": 2, "warps_j": 2, "split": 2}
+    config = config_with(plan, **tiling, stages=3, k1=2, k2=1, bypass_l1=1, swizzle=1)
     x, kernel = explain("case", Candidate(plan.task, "mma", config), "warm", 50e-6)
     main, reduction = x.launches
     assert (main.grid, main.block) == ((64, 2, 1), (32, 4, 1))

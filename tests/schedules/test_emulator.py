@@ -46,7 +46,7 @@ SMALL = {"tile_i": 64, "tile_j": 64}
 TECHNIQUES = [
     ("wmma", {"m": 32, "stages": 3, "prefetch": 1}),
     ("wmma", {"m": 8, "stages": 1}),
-    ("mma", {"swizzle": 1, "bypass_l1": 1, "prefetch": 1, "raster": 2}),
+    ("mma", {"swizzle": 1, "bypass_l1": 1, "prefetch": 1, "raster": 2, "uniform_slots": 1}),
     ("mma", {"split": 3}),
     ("mma", {"persistent": 1, "serpentine": 1, "prefetch": 1, "stages": 3, "raster": 2, "k1": 2, "k2": 1}),
     ("hopper", {"swap": 1, "split": 4}),
@@ -168,7 +168,9 @@ def test_a_persistent_block_copies_its_next_tile_during_this_one(steps, stages, 
     """Five tiles on two SMs: the blocks have unequal shares, and a tile need not start at the first slot."""
     plan = plan_for(gemm(150, 32 * steps - 8, 32, gpu=dataclasses.replace(preset("rtx3080"), sms=2)), "mma")
     pins = {"tile_i": 32, "tile_j": 32, "warps_i": 1, "warps_j": 2, "k1": 2, "k2": 1, "vectorize": 4}
-    program = plan.lower(config_with(plan, persistent=1, stages=stages, prefetch=prefetch, **pins))
+    program = plan.lower(
+        config_with(plan, persistent=1, stages=stages, prefetch=prefetch, uniform_slots=prefetch, **pins)
+    )
     assert program.launches[0].grid == (2, 1, 1)
     assert is_correct("mma", program)
     assert not is_correct("mma", without(program, "syncthreads"))

@@ -35,7 +35,7 @@ UNIT = WarpUnit(
     rasterizes=True,
     swizzles=True,
     persists=True,
-    snakes=True,
+    is_ptx=True,
 )
 
 

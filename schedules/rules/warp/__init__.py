@@ -57,7 +57,7 @@ class WarpUnit:
     rasterizes: bool = False
     swizzles: bool = False
     persists: bool = False
-    snakes: bool = False  # its fragments are pairs of instructions, which can go in serpentine order
+    is_ptx: bool = False  # so the order of its instructions and their addresses are ours to choose
 
 
 def plan_warp_kernel(task: Task, family: str, unit: WarpUnit) -> Plan:
@@ -80,7 +80,7 @@ def plan_warp_kernel(task: Task, family: str, unit: WarpUnit) -> Plan:
     threads = limit_threads(output, warps.count)
     scheduler = TileScheduler(output, blocks, split, unit.rasterizes, unit.persists)
     accumulator = Accumulator(
-        builder.stage(builder.accumulator), instruction, blocks, warps.counts, split, unit.snakes
+        builder.stage(builder.accumulator), instruction, blocks, warps.counts, split, unit.is_ptx
     )
     store = OutputStore(output, product, warps.count, split)
     limit_indices(output, blocks, accumulator, store, split)
@@ -121,7 +121,7 @@ def plan_warp_kernel(task: Task, family: str, unit: WarpUnit) -> Plan:
             scheduler.walk(at),
             store.scatter,
             product.concatenations,
-            accumulator.promotion,
+            accumulator,
         )
         return packing.emit_ahead_of(at, program)
 
@@ -142,6 +142,7 @@ def plan_warp_kernel(task: Task, family: str, unit: WarpUnit) -> Plan:
         raster=scheduler.raster,
         prefetch=accumulator.prefetch,
         serpentine=accumulator.serpentine,
+        uniform_slots=accumulator.uniform_slots,
         unroll=store.unroll,
         packs=packing.geometry,
         promote=accumulator.promotion.interval if accumulator.promotion else 0,

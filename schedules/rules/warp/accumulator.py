@@ -33,7 +33,7 @@ class Accumulator:
         blocks: BlockTiling,
         warps: Sequence[Expr],
         split: Term,
-        may_snake: bool,
+        is_ptx: bool,
     ) -> None:
         self._stage, self.instruction = stage, instruction
         self._blocks, self._warps, self._split = blocks, warps, split
@@ -67,11 +67,16 @@ class Accumulator:
             self.prefetch.implies((self.stages > 1) & (k1 > 1)), "prefetch needs a pipeline and a k1"
         )
         self.serpentine: Term = 0
-        if may_snake:
+        self.uniform_slots: Term = 0
+        if is_ptx:
             self.serpentine = snakes = stage.knob(
                 "serpentine", (0, 1), "go down one column of accumulators and up the next"
             )
             stage.require(snakes.implies(self._fragments[0] > 1), "a column has several accumulators")
+            self.uniform_slots = uniform = stage.knob(
+                "uniform_slots", (0, 1), "add a slot's offset from a uniform register"
+            )
+            stage.require(uniform.implies(self.stages > 1), "only a pipeline has slots")
         self.promotion = Promotion(stage, k0, tile_k) if stage.task.problem.sums_in_fp16 else None
         each = self.promotion.fragment_registers if self.promotion else 8
         self._registers = stage.derive("registers", count * each)

@@ -2,6 +2,9 @@
 
 Given one sum, the compiler works every unrolled address out afresh. That takes so many registers
 that it then gives up loading fragments ahead.
+
+With `uniform_slots`, the slot's offset in shared memory is a third part. It is the same in every thread,
+so ldmatrix can add it from a uniform register, and a thread's own part never changes.
 """
 
 import math
@@ -18,7 +21,9 @@ _HELPERS = ("cp_async<", "ldmatrix<")  # they take an offset after each of these
 _SPLIT_SCOPES = ("global", ir.SHARED)
 
 
-def split_addresses(body: Stmt) -> Stmt:
+def split_addresses(body: Stmt, uniform_slots: bool) -> Stmt:
+    axes = [x.node for x in ir.find(body, tirx.AttrStmt) if x.attr_key == "thread_extent"]
+    threads = {axis.var for axis in axes if axis.thread_tag.startswith("threadIdx")}
     unrolled = {
         loop.loop_var
         for loop in ir.find(body, tirx.For)
@@ -35,13 +40,19 @@ def split_addresses(body: Stmt) -> Stmt:
         # An offset counts bytes, in an int. If it is negative, the rest of the index lies past the tensor.
         if math.prod(map(int, buffer.shape)) * max(itemsize, 2) > LARGEST_INDEX:
             return [argument, tirx.const(0)]
-        varying = fixed = tirx.const(0)
+        varying = slot = fixed = tirx.const(0)
         for term in _terms(indices[0], 1):
-            if unrolled.issuperset(ir.find(term, tirx.Var)):
+            variables = ir.find(term, tirx.Var)
+            if unrolled.issuperset(variables):
                 fixed = fixed + term
+            elif uniform_slots and buffer.scope() == ir.SHARED and threads.isdisjoint(variables):
+                slot = slot + term
             else:
                 varying = varying + term
-        return [buffer.ptr_to([varying]), fixed * itemsize]
+        offset = fixed * itemsize
+        if ir.find(slot, tirx.Var):
+            offset = ir.helper("opaque", slot * itemsize, returns="int32") + offset
+        return [buffer.ptr_to([varying]), offset]
 
     def visit(call: IRExpr) -> IRExpr:
         if not (ir.is_call(call, "tirx.call_extern") and call.args[0].value.startswith(_HELPERS)):

@@ -12,6 +12,11 @@ HELPERS = HelperTable(PRELUDE, copy_sync=load_vector)
 
 
 @HELPERS.per_warp
+def opaque(_: Warp, offset: int) -> int:
+    return offset
+
+
+@HELPERS.per_warp
 def cp_async(
     warp: Warp, size: int, _bypass: int, base: Pointer, offset: int, source: Pointer, skip: int, inside: Any
 ) -> None:

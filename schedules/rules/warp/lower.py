@@ -13,11 +13,11 @@ from ...lowering.hiding import despite_overflow, hide_constants, hiding
 from ...lowering.program import Program, assemble, cuda_source
 from ...shared_memory import SharedLayout
 from ...task import Task
+from .accumulator import Accumulator
 from .addresses import split_addresses
 from .loop_nest import LoopNest
 from .pieces import read_in_place
 from .pipeline import Pipeline, mainloop
-from .promotion import Promotion
 from .scheduler import TileWalk, block_axis
 from .tile_layout import TileLayout, place_tiles
 
@@ -30,9 +30,9 @@ def lower_schedule(
     walk: TileWalk,
     scatter: Callable[[Stmt], Stmt],
     concatenations: Sequence[Concatenation],
-    promotion: Promotion | None,
+    accumulator: Accumulator,
 ) -> Program:
-    passes = s_tir.transform
+    passes, promotion = s_tir.transform, accumulator.promotion
     module = nest.sch.mod
     for lower in (
         passes.PlanAndUpdateBufferAllocationLocation(),
@@ -61,7 +61,8 @@ def lower_schedule(
     product, *rest = ir.statements(function.body)
     function = function.with_body(ir.sequence([walk.deal_out(product), *rest]))
     helpers = cuda_source(__package__, "warp") + nest.intrinsics.helpers()
-    return assemble(task, function, helpers, rewrite_flat=split_addresses)
+    split = functools.partial(split_addresses, uniform_slots=bool(nest.at[accumulator.uniform_slots]))
+    return assemble(task, function, helpers, rewrite_flat=split)
 
 
 def _hide_crops_to_one(body: Stmt) -> Stmt:

@@ -11,6 +11,12 @@ HELPER uint32_t shared_base(const void* p) {
   return address;
 }
 
+// Keeps a constant that is added to it apart, as an immediate.
+HELPER int opaque(int offset) {
+  asm("" : "+r"(offset));
+  return offset;
+}
+
 HELPER const char* global_base(const void* p) {
   asm("" : "+l"(p));
   return (const char*)p;
