@@ -104,7 +104,8 @@ class ConstraintGA:
 
     def _list_trades(self, point: Point) -> Points:
         space, points = self._context.space, self._context.array([point])
-        return np.concatenate([trades(space, points), switches(space, points)])
+        # A switch may have made room by shrinking something, which one more step can restore.
+        return np.concatenate([trades(space, points), neighbours(space, switches(space, points))])
 
     def _keys(self) -> list[Variable]:
         """Variables drawn by their importance to the model; evenly, before it has learned any."""
