@@ -21,6 +21,8 @@ for top in ("heron_tune", "schedules", "cost_model"):
 setup(
     packages=sorted(folders),
     package_dir=folders,
-    package_data={"": ["*.json", "*.yaml", "*.cu", "*.css", "*.cuh", "shipped/*", "templates/*", "py.typed"]},
+    package_data={
+        "": ["*.json", "*.yaml", "*.cu", "*.css", "*.cuh", "shipped/*/*", "templates/*", "py.typed"]
+    },
     include_package_data=False,
 )

@@ -25,10 +25,14 @@ from heron_tune.store.warm_start.training import by_plan
 from .reserved import twin_of
 
 REGULARISATION = 0.1  # weight of each constant's log distance from its starting point
+WMMA_REGULARISATION = 0.5  # it has few records, and the gathers in half of them are modelled only roughly
 MAX_LOG_STEP = np.log(6)  # no constant moves further, so each keeps its meaning
-FORGIVEN = 0.6  # of the error that all of a task's points have in common, as it leaves their order alone
+FORGIVEN = 0.7  # of the error that all of a task's points have in common, as it leaves their order alone
 NUDGE = 1e-4  # of a constant's logarithm, for a derivative
-SHARES = ("math_share", "dram_share", "multicast", "repeats", "rereads", "early", "overlapped_launch")
+SHARES = (  # fractions, which must not exceed 1
+    *("math_share", "fp8_share", "dram_share", "multicast", "repeats", "rereads", "kept"),
+    *("early", "preloaded", "overlapped_launch"),
+)
 
 
 @dataclass(frozen=True)
@@ -73,11 +77,12 @@ def groups_by_model(records: Iterable[Record]) -> dict[type[GpuModel], list[Grou
 
 def fit(groups: Sequence[Group], start: GpuCosts) -> GpuCosts:
     origin, costs_of = np.log(dataclasses.astuple(start)), type(start)
+    pull = WMMA_REGULARISATION if groups[0].model.plan.family == "wmma" else REGULARISATION
 
     def residuals(logs: Column) -> Column:
         """For one set of constants, or for each row of several."""
         costs = costs_of(*np.exp(logs if logs.ndim == 1 else logs.T[..., None]))
-        return np.concatenate([*(x.residuals(costs) for x in groups), REGULARISATION * (logs - origin)], -1)
+        return np.concatenate([*(x.residuals(costs) for x in groups), pull * (logs - origin)], -1)
 
     def jacobian(logs: Column) -> Column:
         found = residuals(logs + NUDGE * np.eye(len(logs) + 1, len(logs)))

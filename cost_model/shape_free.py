@@ -91,6 +91,8 @@ def _on_gpu(model: GpuModel, estimate: Column) -> Columns:
         "cluster": g.cluster,
         "threads": g.threads,
         "registers": g.registers,
+        "register pressure": model.register_pressure,
+        "preloaded inputs": g.store.preloaded,
         "shared bytes": g.shared_bytes,
         "stored row bytes": g.store.row_bytes,
     }

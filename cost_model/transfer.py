@@ -6,7 +6,7 @@ A `FamilyModel` holds only trees and the names of their columns, so it applies t
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -91,8 +91,7 @@ def kinds_of(task: Task) -> tuple[str, ...]:
     """What sets its kernels apart. A stored model lists these names."""
     if kind := task.operator.kernel_kind:
         return (kind,)
-    sums = reduction_of(replace(task.problem, norm="")).terms  # a folded norm is a reduction of its own
-    several_sums = ["several sums"] if len(sums) > 1 else []
+    several_sums = ["several sums"] if len(reduction_of(task.problem).terms) > 1 else []
     return (*task.problem.extensions, *several_sums) or (PLAIN,)
 
 

@@ -45,6 +45,7 @@ class Store(Generic[T]):
     row_bytes: T  # contiguous in global memory
     pitch_bytes: T = _ZERO  # of the staging buffer; 0 where banks cannot conflict
     alignment: T = _LINE  # bytes, of the output's rows, up to a line
+    preloaded: T = _ZERO  # the epilogue's inputs, as large as the output, that are loaded before the mainloop
 
 
 @dataclass(frozen=True)

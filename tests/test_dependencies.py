@@ -15,7 +15,9 @@ from tests.helpers import ROOT
 
 def test_xgboost_reads_the_base_scores_that_the_shipped_model_holds():
     for family, model in shipped_model().families.items():
-        (stored,) = re.findall(rb"base_scoreSL.{8}\[(.+?)\]", (SHIPPED / f"{family}.ubj").read_bytes(), re.S)
+        (stored,) = re.findall(
+            rb"base_scoreSL.{8}\[(.+?)\]", (SHIPPED / f"warm/{family}.ubj").read_bytes(), re.S
+        )
         read = json.loads(model.booster.save_config())["learner"]["learner_model_param"]["base_score"]
         assert float(read.strip("[]")) == pytest.approx(float(stored))
 
@@ -23,7 +25,7 @@ def test_xgboost_reads_the_base_scores_that_the_shipped_model_holds():
 def test_an_xgboost_that_would_misread_them_is_refused(monkeypatch):
     monkeypatch.setattr(xgboost, "__version__", "3.0.5")
     with pytest.raises(InputError, match=r"XGBoost 3\.0\.5 would misread .* Install 3\.1 or later"):
-        load_model(SHIPPED)
+        load_model(SHIPPED / "warm")
 
 
 @pytest.mark.parametrize("python", ["3.11", "3.12", "3.13"])

@@ -4,6 +4,7 @@ import dataclasses
 import io
 import itertools
 import json
+import lzma
 import re
 import time
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ from heron_tune.schedules.hardware import preset
 from heron_tune.schedules.ops.problem import Problem
 from heron_tune.schedules.task import Task
 from heron_tune.store.logs.parsing import parse_record
+from heron_tune.store.warm_start.model import shipped_model
 from tests.helpers import ROOT, gemm, random_candidates, record_of
 from tests.scripted import WRONG
 
@@ -49,6 +51,15 @@ def test_what_the_backend_found_in_the_whole_models_is_reserved(results):
     for op, sizes in found:
         args = tuple(sum(map(int, x.split("+"))) for x in sizes.split(","))
         assert twin_of(Problem(op, args)), (op, args)
+
+
+def test_no_shipped_model_or_training_record_has_a_benchmarks_problem_or_its_twin():
+    with lzma.open(ROOT / "benchmarks/data/training.txt.xz", "rt") as log:
+        one_of_each = {line.partition('"task": ')[2].partition('"device"')[0]: line for line in log}
+    measured = {parse_record(line).problem for line in one_of_each.values()}
+    assert len(measured) > 100 and {x: twin_of(x) for x in measured if twin_of(x)} == {}
+    for cache in "warm", "cold":
+        assert set(shipped_model(cache).problems) <= measured
 
 
 def test_a_seed_draws_the_same_problems_of_every_kind():

@@ -61,7 +61,7 @@ class WarmStart:
         if not settings.warm_start:
             return cls()
         chosen = settings.warm_start_model
-        model = load_model(Path(chosen).expanduser()) if chosen else shipped_model()
+        model = load_model(Path(chosen).expanduser()) if chosen else shipped_model(settings.cache)
         fits = model.cache == settings.cache and _serves(model.hardware, hardware, source)
         if chosen and not fits:
             logger.warning(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..geometry import Column, Geometry
+from ..hardware import MAX_REGISTERS, REGISTER_FILE, WARP
 from ..plan import Plan
 from .phases import five_phases
 
@@ -51,6 +52,13 @@ class GpuModel(ABC):
 
     def factors(self) -> dict[str, Column]:
         return self.phases.named()
+
+    @property
+    def register_pressure(self) -> Column:
+        """A thread's registers, over the most that it could have. Near 1, the compiler may spill some."""
+        most = np.minimum(REGISTER_FILE / (self.g.math_warps * WARP), MAX_REGISTERS)
+        pressure: Column = self.g.registers / most
+        return pressure
 
     @property
     def streaming_latency(self) -> float:

@@ -27,6 +27,7 @@ FP8_PROMOTED_EVERY = 128  # terms
 @dataclass(frozen=True)
 class Costs(GpuCosts):
     math_share: float = 0.62  # of the tensor cores' peak that this instruction reaches on Hopper
+    fp8_share: float = 1  # and of that in fp8, for which Hopper's mma.sync converts its operands
     launch: float = 2200
     overlap: float = 400  # that a dependent launch hides
     early: float = 1  # the share of its first load's latency that it hides by a prefetch
@@ -50,11 +51,14 @@ class Costs(GpuCosts):
     straddle: float = 0.5  # extra share for copies that bypass L1 into padded rows
     through_l1: float = 0.3  # and for those that pass through it
     dram_share: float = 0.9
+    kept: float = 0.3  # share of a warm L2 that still holds the tensors, where they do not all fit
     rereads: float = 0.5  # share of the operands' repeated reads that miss a crowded L2
     per_barrier: float = 80  # for each k step, and hidden by nothing
     per_step: float = 100  # the least that a k step takes, apart from its instructions
     per_instruction: float = 20  # each depends on the one before it along k
     per_copy: float = 10  # one warp's copy instruction, or one TMA box
+    windowed: float = 0.5  # extra share for one that works out its place in a convolution's window
+    stall: float = 1  # latencies that a copy through registers waits for
     rolled: float = 1  # extra share for a copy that is not unrolled
     exposed: float = 0.5  # share of a lone warp's loads that its arithmetic does not hide
     prefetch: float = 1  # how much of that prefetch wins back, relative to what is left
@@ -69,7 +73,8 @@ class Costs(GpuCosts):
     norm: float = 200  # for its shuffles, its barrier and its root, one after another
     per_output: float = 1  # issue slots, for each element that a thread stores
     per_epilogue: float = 1  # for each of the epilogue's instructions
-    per_input: float = 4  # for an element of one of its inputs that is as large as the output
+    per_input: float = 8  # for an element of one of its inputs that is as large as the output
+    preloaded: float = 0.5  # the share of that which it still costs if it is loaded before the mainloop
     per_store: float = 12
     per_rolled_store: float = 100
     per_conflict: float = 1.5
@@ -220,12 +225,14 @@ class TensorCoreModel(GpuModel):
             evicted = c.eviction * load.evict_first * ((readers > load.multicast) | (not self.misses_l2))
             lines = 1 + c.second_line * misaligned
             fetched = fetched + tile_bytes * real * lines * (1 + repeats + evicted * readers) / readers
-            copies = copies + self.copy_instructions(phase, refills, warps)
+            is_window = len(self.product.operands[axis].k.axes) > 1
+            copies = copies + self.copy_instructions(phase, refills, warps) * (1 + c.windowed * is_window)
             waits = (g.stages == 1) | (load.vector * self.size < 4)  # where cp.async cannot serve
-            stalls = stalls + waits * refills * np.ceil(phase.sweeps / g.unroll) * self.streaming_latency
+            stalls = stalls + waits * refills * np.ceil(phase.sweeps / g.unroll) * c.stall
 
-        share = c.math_share if hardware.peak_needs_later_mma else 0.95
         problem = self.plan.task.problem
+        on_hopper = c.math_share * (c.fp8_share if problem.in_dtype == FLOAT8 else 1)
+        share = on_hopper if hardware.peak_needs_later_mma else 0.95
         peak = hardware.flops_per_sm_clock(problem.in_dtype.is_integer, problem.sums_in_fp16)
         math = covered[0] * covered[1] * depth * self.product.terms / (peak * share * np.minimum(warps, 1))
         if problem.sums_in_fp16:
@@ -255,7 +262,9 @@ class TensorCoreModel(GpuModel):
             units["tensor cores"] = math + c.converting * units["conversion"] / np.maximum(warps, 1)
         if problem.norm:
             units["sums of squares"] = squared * c.per_square / rate
-        return units, np.where(g.stages > 1, (c.refill + self.streaming_latency) / self.in_flight, 0) + stalls
+        return units, np.where(
+            g.stages > 1, (c.refill + self.streaming_latency) / self.in_flight, 0
+        ) + stalls * self.streaming_latency
 
     def promotion_clocks(self) -> float:
         """For which promoting one fp16 sum keeps an SM from multiplying. It is counted, not fitted."""
@@ -286,7 +295,8 @@ class TensorCoreModel(GpuModel):
         outputs = np.minimum(g.tile[0], self.shape[0]) * g.tile[1] / sharing
         work = c.per_output + c.per_store / g.store.vector + c.per_conflict / self.phases.p_staging
         work = work + c.per_epilogue * self.plan.task.epilogue_instructions
-        work = work + c.per_input * self.plan.task.elementwise_inputs
+        inputs = self.plan.task.elementwise_inputs - (1 - c.preloaded) * g.store.preloaded
+        work = work + c.per_input * inputs
         work = work + c.per_rolled_store / (g.unroll * g.store.vector)
         row = np.maximum(g.store.row_bytes, SECTOR)
         row = row * np.maximum(LINE / row, 1) ** c.short_stores
@@ -316,7 +326,8 @@ class TensorCoreModel(GpuModel):
         columns, weights = columns * self.widths[1], n * self.widths[1]
         again = np.maximum((rows + columns) * g.tiles / wave - (m + weights) * self.batches, 0) * line
         crowding = min(min(m, weights) * line / (0.5 * hardware.l2_bytes), 1) ** 2
-        traffic = task.bytes * (1 if self.cold else 0.8) + again * crowding * self.costs.rereads
+        kept = 0 if self.cold else self.costs.kept * min(hardware.l2_bytes, task.bytes)
+        traffic = task.bytes - kept + again * crowding * self.costs.rereads
         per_clock = hardware.bandwidth_gbs * 1e3 / hardware.clock_mhz * self.costs.dram_share
         clocks: Column = traffic / per_clock
         return clocks

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import math
 import shutil
@@ -12,7 +13,7 @@ from heron_tune.analysis.explain.loop_nest import gpu_loop_nest
 from heron_tune.measure.estimate import estimates
 from heron_tune.schedules.analytic import roofline_seconds
 from heron_tune.schedules.families import plan_for
-from heron_tune.store.warm_start.model import shipped_model
+from heron_tune.schedules.families.mma import MmaModel
 from heron_tune.trial import Candidate
 from tests.forked import Command
 from tests.helpers import (
@@ -46,10 +47,11 @@ def test_a_persistent_block_is_shown_to_fill_its_pipeline_once():
     assert texts[texts.index("for early in 2, unrolled:") - 1] == "if wave == 0:"
 
 
-def test_no_estimate_passes_the_roofline():
+def test_no_estimate_passes_the_roofline(monkeypatch):
     streaming = gemm(16, 16384, 65536, gpu="h100")
     candidates, floor = random_candidates(streaming, "mma", 1000), roofline_seconds(streaming, cold=False)
-    assert min(estimates(candidates, False, shipped_model().features)) == floor
+    monkeypatch.setattr(MmaModel, "costs", dataclasses.replace(MmaModel.costs, dram_share=2, l2_bytes=99))
+    assert min(estimates(candidates, cold=False)) == floor
     best = candidates[np.argmin(estimates(candidates, cold=False))]
     assert explain("streaming", best, "warm", None)[0].roofline.share == 1
 

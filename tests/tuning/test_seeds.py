@@ -7,7 +7,10 @@ import pytest
 from heron_tune.cli.arguments import overrides, parse_arguments
 from heron_tune.config import Settings, load_workload
 from heron_tune.measure.estimate import EstimateRunner, estimates
+from heron_tune.schedules.dtypes import BFLOAT16, FLOAT8
 from heron_tune.schedules.hardware import preset
+from heron_tune.schedules.ops.problem import Problem
+from heron_tune.schedules.task import Task
 from heron_tune.store.library import Library
 from heron_tune.store.warm_start.model import shipped_model
 from heron_tune.trial import Outcome
@@ -73,6 +76,26 @@ def test_the_librarys_winner_is_tried_first_unless_warm_start_is_off(tune, warm_
     Library().add(record_of(known, 1e-5))
     result = tune(runner := Scripted(gpu="a100"), family="wmma", max_trials=2, warm_start=warm_start)
     assert (runner.tried[0] == known, result.warm_start) == (warm_start, used)
+
+
+@pytest.mark.parametrize("cache", ["warm", "cold"])
+@pytest.mark.parametrize(
+    ("problem", "families"),
+    [
+        (Problem("dual_gemm", (8, 1024, 2048), weight_dtype="int4", norm="rms"), {"hopper", "mma"}),
+        (
+            Problem("gemm", (64, 1024, 2048), FLOAT8, BFLOAT16, scales="block", least_rows=1),
+            {"hopper", "mma"},
+        ),
+        (Problem("grouped_gemm", (8, 256, 1024, 2048)), {"hopper", "mma"}),
+        (Problem("attention", (2, 8, 8, 640, 640, 64)), {"hopper", "mma"}),
+        (Problem("rms_norm", (640, 2048)), {"simt"}),
+    ],
+)
+def test_each_cache_mode_has_trees_and_seeds_for_every_kind_of_kernel(cache, problem, families):
+    warm, task = WarmStart.open(Settings(cache=cache), Scripted()), Task(problem, preset("h100"))
+    assert (warm.model.cache, warm.known_families(task)) == (cache, families)
+    assert {x.task.operator.kernel_kind for x in warm.seeds(task)} == {task.operator.kernel_kind}
 
 
 def test_seeds_are_the_nearest_winners_of_this_architecture():

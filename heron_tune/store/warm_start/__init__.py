@@ -1,1 +1,1 @@
-"""The warm-start model: its trees, its files and its training. `shipped/` holds the default one."""
+"""The warm-start model: its trees, its files and its training. `shipped/` has one for each cache mode."""

@@ -112,8 +112,8 @@ def load_model(path: Path) -> WarmModel:
 
 
 @functools.cache
-def shipped_model() -> WarmModel:
-    return load_model(SHIPPED)
+def shipped_model(cache: str = "warm") -> WarmModel:
+    return load_model(SHIPPED / cache)
 
 
 def _model(fields: dict[str, Any], folder: Path) -> WarmModel:

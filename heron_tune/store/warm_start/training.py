@@ -21,7 +21,7 @@ from .model import WarmModel
 FEWEST_ROWS = 32  # a family with fewer trials gets no trees
 MOST_ROWS = 600  # for each shape and family, so that a long run does not outweigh the others
 # Chosen by cross-validation over shapes. Five times as many leaves in all rank hardly better.
-ROWS_FOR_A_TREE, FEWEST_TREES, MOST_TREES = 55, 50, 200
+ROWS_FOR_A_TREE, FEWEST_TREES, MOST_TREES = 25, 50, 200
 TOTAL_RATE = 14  # the learning rate times the trees
 TREES: dict[str, str | float] = PARAMETERS | {
     "grow_policy": "lossguide",

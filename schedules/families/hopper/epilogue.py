@@ -101,6 +101,7 @@ class StoreEpilogue:
                 FRAGMENT_COLUMNS * dtype.size,
             ),
             alignment=math.gcd(product.contiguous * dtype.size, LINE),
+            preloaded=self._preload.whole_tiles,
         )
 
     def tensor_maps(self, w: ClusterWriter) -> list[IRExpr]:

@@ -76,6 +76,7 @@ class Preload:
             # Where split-K deals fragments out, which of them a warp stores is not known at compile time.
             fits = stage.derive(f"preloads_{x.access.name}", where(deals_fragments, 0, used <= limit))
             self._inputs.append((x, fits))
+        self.whole_tiles: Term = sum(fits for x, fits in self._inputs if all(x.along))
 
     def emit(
         self, w: ClusterWriter, tensors: Mapping[str, Buffer], batch: IRExpr, position: Position

@@ -40,26 +40,40 @@ UNIT = WarpUnit(
 
 
 class MmaModel(TensorCoreModel):
-    # Fitted to 885 records: median error 4%, median Spearman 0.77
+    # Fitted to 2,364 records: median error 9%, median Spearman 0.61
     costs = Costs(
-        math_share=0.541, launch=550.0, per_block=101.0, per_cluster=300.0, per_multicast=500.0,
-        latency=486.0, miss_latency=1600.0, sm_bytes=55.2, first_bytes=24.5, refill=62.2, l2_bytes=29.8,
-        repeats=0.348, multicast=0.7, eviction=0.1, short_rows=0.484, straddle=1.53, through_l1=1.2,
-        dram_share=0.865, rereads=0.5, per_barrier=165.0, per_step=274.0, per_instruction=80.0,
-        per_copy=12.8, rolled=2.44, exposed=0.791, prefetch=4.0, per_output=0.681, per_store=3.0,
-        per_rolled_store=191.0, per_conflict=6.0, store_bytes=19.2, reduce=3420.0, stream=3000.0,
-        reduce_bytes=6.45, blend=5.81, memory_blend=7.18,
-        per_group=0, converting=0, per_promotion=0, per_block_scale=0, per_input=0,
+        launch=3580, latency=147, miss_latency=212, l2_bytes=40.3, dram_share=0.916, math_share=0.64,
+        fp8_share=0.24, packing=0.613, packing_launch=6460, per_block=211, sm_bytes=70.4, first_bytes=66.1,
+        refill=49.2, repeats=0.458, short_rows=0.736, straddle=1, through_l1=1.06, kept=0.14, rereads=0.508,
+        per_barrier=68.9, per_step=98.6, per_instruction=19.8, per_copy=25.1, windowed=0.475, stall=2.2,
+        rolled=0.769, exposed=0.641, prefetch=5.99, serpentine=0.142, per_promotion=1.04, per_output=0.959,
+        per_epilogue=0.624, per_input=8.44, per_store=12.8, per_rolled_store=69.8, per_conflict=1.68,
+        store_bytes=20.7, short_stores=0.14, reduce=2400, reduce_bytes=9.82, blend=3.23, memory_blend=2.51,
     )  # fmt: skip
 
 
 class MultistageModel(TensorCoreModel):
-    costs = MmaModel.costs
+    # Fitted to 1,696 records: median error 5%, median Spearman 0.68
+    costs = Costs(
+        launch=2590, latency=212, miss_latency=691, l2_bytes=31, dram_share=0.895, math_share=0.468,
+        fp8_share=0.28, per_block=215, sm_bytes=96.8, first_bytes=44.3, refill=147, repeats=0.589,
+        short_rows=1.66, through_l1=0.309, kept=0.0698, rereads=0.501, per_barrier=161, per_step=91.7,
+        per_instruction=16, per_copy=27.7, exposed=0.382, prefetch=1.11, per_conversion=4.2, per_group=16.5,
+        converting=0.112, per_square=18.3, norm=131, per_epilogue=1.14, per_input=8.69, per_store=71.2,
+        per_rolled_store=101, store_bytes=30.8, short_stores=0.151, reduce=2500, reduce_bytes=4.57,
+        blend=3.17, memory_blend=4.07,
+    )  # fmt: skip
 
 
 class MmaAttentionModel(AttentionModel):
     starting_costs = AttentionCosts(math_share=0.6)
-    costs = starting_costs
+    # Fitted to 316 records: median error 10%, median Spearman 0.67
+    costs = AttentionCosts(
+        launch=2890, latency=506, miss_latency=528, l2_bytes=16.8, dram_share=0.75, math_share=0.373,
+        overlap=864, sm_bytes=33.8, store_bytes=41.9, merge_bytes=13.5, per_score=6.46, per_change=6.25,
+        per_warp_step=128, per_step=330, per_tile=980, per_merge=1080, waits=1.92, uneven=0.285,
+        unsorted=0.873, spills=0.124, spill_power=12.5, blend=1.97,
+    )  # fmt: skip
 
 
 class Mma(Family):

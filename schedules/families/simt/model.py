@@ -25,7 +25,12 @@ class SimtCosts(GpuCosts):
 
 class SimtModel(GpuModel):
     starting_costs: SimtCosts = SimtCosts()
-    costs: SimtCosts = SimtCosts()
+    # Fitted to 932 records: median error 7%, median Spearman 0.62
+    costs: SimtCosts = SimtCosts(
+        launch=3010, latency=344, miss_latency=529, l2_bytes=34.7, dram_share=0.855, per_block=13.5,
+        per_shuffle=27.9, per_barrier=114, per_split=3230, per_line=0.167, per_thread=10.3, per_access=2.53,
+        per_step=6, per_term=1.44, blend=1.92,
+    )  # fmt: skip
 
     def clocks(self) -> Column:
         launch, *others = self.demand_clocks().values()

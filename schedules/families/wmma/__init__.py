@@ -19,15 +19,18 @@ if TYPE_CHECKING:
 
 
 class WmmaModel(TensorCoreModel):
-    # Fitted to 416 records: median error 7%, median Spearman 0.74
+    # Round figures near the mma family's, which has the same rules and far more records
+    starting_costs = Costs(
+        launch=3000, latency=250, miss_latency=250, math_share=0.45, refill=50, short_rows=0.7, straddle=1,
+        through_l1=1, per_copy=25, stall=2, prefetch=4, store_bytes=20, blend=3, memory_blend=3,
+    )  # fmt: skip
+    # Fitted to 524 records: median error 17%, median Spearman 0.60
     costs = Costs(
-        math_share=0.605, launch=1570.0, per_block=224.0, per_cluster=300.0, per_multicast=500.0,
-        latency=433.0, miss_latency=1170.0, sm_bytes=61.2, first_bytes=195.0, refill=138.0, l2_bytes=26.2,
-        repeats=0.564, multicast=0.7, eviction=0.1, short_rows=0.698, straddle=0.197, through_l1=0.318,
-        dram_share=0.823, rereads=0.5, per_barrier=31.9, per_step=25.1, per_instruction=67.8, per_copy=7.54,
-        rolled=1.32, exposed=0.802, prefetch=4.0, per_output=0.731, per_store=3.52, per_rolled_store=355.0,
-        per_conflict=6.0, store_bytes=43.4, reduce=3000.0, stream=3000.0, reduce_bytes=20.0, blend=1.89,
-        memory_blend=22.4, per_promotion=0, per_input=0,
+        launch=3020, latency=254, miss_latency=250, l2_bytes=40.1, dram_share=0.833, math_share=0.297,
+        sm_bytes=66.1, first_bytes=63.8, refill=50, short_rows=1.02, straddle=0.963, through_l1=1.54,
+        kept=0.297, per_barrier=78.5, per_step=99.8, per_instruction=19.9, per_copy=18.8, windowed=0.501,
+        stall=2.03, rolled=1.01, exposed=0.481, prefetch=4.01, per_epilogue=0.998, per_rolled_store=101,
+        store_bytes=20.4, blend=2.38, memory_blend=2.37,
     )  # fmt: skip
 
     def promotion_clocks(self) -> float:

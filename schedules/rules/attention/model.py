@@ -34,6 +34,9 @@ class AttentionCosts(GpuCosts):
     persistent: float = 2  # blocks on an SM that would hide as much between tiles as a persistent one does
     waits: float = 2  # loads that a step of a single stage waits for
     uneven: float = 0.4  # the turns that are lost where tiles differ in length
+    unsorted: float = 0.3  # and where each head's long tiles wait for the short ones of the head before
+    spills: float = 0.2  # extra share of a step, if a thread needs all the registers that it can have
+    spill_power: float = 8  # how steeply that falls with fewer
     longest: float = 1.6  # of such tiles, relative to a typical one
     blend: float = 4  # how sharply the busiest unit dominates: the p of a p-norm
 
@@ -69,8 +72,9 @@ class AttentionModel(GpuModel):
     def _turns(self) -> Column:
         """The work tiles of the busiest SM. Those of unequal length even out, as the longest go first."""
         items, c = self.g.tiles * self.g.split / self.plan.task.hardware.sms, self.costs
+        lost = c.uneven + c.unsorted / self.g.raster
         is_even = self._attention.band == (None, None)
-        return np.ceil(items) if is_even else np.maximum(items + c.uneven, c.longest)
+        return np.ceil(items) if is_even else np.maximum(items + lost, c.longest)
 
     def clocks(self) -> Column:
         g, c, units = self.g, self.costs, self._step()
@@ -80,6 +84,7 @@ class AttentionModel(GpuModel):
         hiding = np.maximum(warps, 1) + c.prefetch * g.prefetch + c.ping_pong * g.ping_pong
         own = np.maximum(math, softmax) + np.minimum(math, softmax) / hiding
         own = own / np.minimum(warps, 1) + c.per_step / (hiding * np.minimum(self._together, 2))
+        own = own * (1 + c.spills * self.register_pressure**c.spill_power)
         waits = c.waits * self.streaming_latency / (self._together * g.stages**2)
         step = overlapped(own, units["L2"], units["shared memory"], waits, power=c.blend)
         outside = self._per_tile() / np.where(g.blocks < g.tiles, c.persistent, self._together)

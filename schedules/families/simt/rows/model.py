@@ -43,7 +43,13 @@ class RowGeometry(Geometry[T]):
 class RowModel(GpuModel):
     g: RowGeometry[Column]
     starting_costs: RowCosts = RowCosts()
-    costs: RowCosts = RowCosts()
+    # Fitted to 1,670 records: median error 5%, median Spearman 0.51
+    costs: RowCosts = RowCosts(
+        launch=1720, latency=418, miss_latency=539, l2_bytes=23.7, dram_share=0.898, overlapped_launch=0.381,
+        cluster_launch=495, per_block=146, per_shuffle=41, per_barrier=131, per_exchange=520, per_line=1.7,
+        per_thread=18.7, per_access=2.21, per_term=1.17, per_result=1.31, lone_issue=2.63, late_load=149,
+        narrow_loss=0.00886, sm_bytes=31.5, blend=3.3,
+    )  # fmt: skip
 
     def clocks(self) -> Column:
         launch, *others = self.demand_clocks().values()
