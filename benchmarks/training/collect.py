@@ -38,7 +38,7 @@ ROUND_TIMEOUT, RUN_TIMEOUT = 30.0, 5.0
 MOST_TRIALS = 80  # of a problem, as some build many times faster than others
 MOST_FAILURES = 2  # of a problem, as each may cost the GPU's worker a new start
 SHORTEST_JOB = 0.25  # of its time; with less left, a problem is not begun
-WORKERS_PER_CPU = 1.15  # some are always waiting for the GPU
+WORKERS_PER_CPU = 1.25  # some are always waiting for the GPU
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -180,8 +180,8 @@ class Collector:
 def main() -> int:
     started = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=260, help="in all")
-    parser.add_argument("--each", type=float, default=20, help="the seconds for one problem")
+    parser.add_argument("--seconds", type=float, default=245, help="in all")
+    parser.add_argument("--each", type=float, default=26, help="the seconds for one problem")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--workers", type=int, default=round(WORKERS_PER_CPU * usable_cpus()))
     parser.add_argument("--runner", choices=("gpu", "estimate"), default="gpu", help="estimate: a dry run")
