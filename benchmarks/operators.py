@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("config", nargs="?", default="operators.json")
     parser.add_argument("--time-budget", type=float, help="seconds for all cases, in place of the config's")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--warm-start", action="store_true", help="its model was trained on these cases")
+    parser.add_argument("--warm-start", action="store_true")
     parser.add_argument("--out", type=Path, default=Path("out/against-pytorch"))
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
