@@ -72,6 +72,5 @@ SUITES = {
             for types in ((BFLOAT16, BFLOAT16), (FLOAT8, BFLOAT16), (INT8, INT32))
         ],
     ),
-    "mma": Suite("The mma family", _gemms((1024, 1024, 1024), _LARGE), family="mma"),
     "wmma": Suite("The wmma family", _gemms((1024, 1024, 1024)), family="wmma"),
 }

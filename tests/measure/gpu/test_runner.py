@@ -143,3 +143,25 @@ def test_finalists_are_timed_under_sustained_load_with_their_clocks(runner):
     outcomes = runner.sustain([fast, slow], 0.4)
     assert all(x.sustained and 200 < x.clock_mhz < 1.3 * runner.hardware.clock_mhz for x in outcomes)
     assert outcomes[0].seconds < outcomes[1].seconds
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ping_pong", [0, 1])
+def test_persistent_clusters_are_right_call_after_call(runner, ping_pong):
+    """In the last cluster, four blocks are shifted back to the same columns."""
+    plan = hopper_plan(runner, 257, 9933, 14892, layout="NN")
+    pins = {"tile_i": 160, "tile_j": 64, "swap": 1, "consumers": 1 + ping_pong, "ping_pong": ping_pong}
+    pins |= {"panels": 1, "persistent": 1, "stages": 7, "slots": 0, "dependent_launch": 1}
+    loads = {"A.shared.multicast": 4, "B.shared.multicast": 2, "B.shared.evict_first": 1}
+    packing = {"A.packed.rows": 1, "A.packed.lanes": 32, "B.packed.rows": 4, "B.packed.lanes": 4}
+    config = config_with(plan, **pins, stream_k=0, raster=1, evict_first=0) | loads | packing
+    kernel, ready = (
+        build_kernel(Candidate(plan.task, "hopper", config)),
+        bench.Bench(plan.task, bench.BenchOptions()),
+    )
+    faults = []
+    for _ in range(20):  # a kernel's first call finds its packed copies empty
+        loaded = LoadedKernel(kernel)
+        once = ready.graph(loaded, 1)
+        faults += filter(None, (ready.fault(once) for _ in range(100)))
+    assert not faults
