@@ -8,7 +8,8 @@ from ...aliases import BlockRV, LoopRV
 from ...hardware import WARP
 from ...space import Binding
 from .intrinsics import Intrinsics
-from .pipeline import UNROLL
+
+UNROLL = "heron.unroll"  # "pragma_unroll", held back because TVM would wrap the loop in it
 
 
 @dataclass(frozen=True)

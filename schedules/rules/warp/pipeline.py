@@ -5,16 +5,14 @@ barriers in each iteration. Here the last copies are predicated instead, and one
 """
 
 import itertools
-from typing import TYPE_CHECKING
 
 import tvm
 from tvm import tirx
 
 from ... import ir
 from ...aliases import Index, IRExpr, Stmt, Var
-
-if TYPE_CHECKING:
-    from .scheduler import TileWalk
+from .loop_nest import UNROLL
+from .scheduler import TileWalk
 
 # Loop annotations, which the stage rules set.
 MAINLOOP = "heron.mainloop"  # k0; the value is the number of stages
@@ -22,7 +20,6 @@ PREFETCH = "heron.prefetch"  # k1, when its fragments are to be loaded one itera
 SERPENTINE = "heron.serpentine"  # the loop down a column of fragments, each of which is two instructions wide
 COPY = "heron.copy"  # a copy from global to shared memory; the value is 1 if it is to bypass L1
 STAGE_RESULT = "heron.stage_result"  # fragments to shared memory; the value names the barrier that follows
-UNROLL = "heron.unroll"  # "pragma_unroll", held back because TVM would wrap the loop in it
 
 SMALLEST_ASYNC_COPY = 4  # bytes
 
@@ -39,7 +36,7 @@ def mainloop(body: Stmt) -> Stmt:
 class Pipeline:
     """Expands the marked loops of one kernel, whose `tile` is the plain index of its output tile."""
 
-    def __init__(self, walk: "TileWalk", tile: Var) -> None:
+    def __init__(self, walk: TileWalk, tile: Var) -> None:
         self._walk, self._tile = walk, tile
         self.turn = tirx.Var("turn", "int32")  # the k steps that a block has made, which choose the slot
 
