@@ -40,9 +40,11 @@ def stocked(candidate: Candidate) -> Export:
     folder = Library().folder / "built" / digest_of(candidate)
     with contextlib.suppress(InputError):  # a missing or damaged one is built again
         return read_export(folder)
+    from heron_tune.store.history import carried_over
+
     from .writer import built  # loads TVM
 
-    export = built(candidate)
+    export = built(candidate := carried_over(candidate, candidate.task))
     origin = {"family": candidate.family, "knobs": dict(candidate.config)}
     with contextlib.suppress(JobError):  # a read-only library costs only time
         cubin, manifest = folder / f"{export.stem}.cubin", folder / MANIFEST

@@ -29,26 +29,30 @@ MAX_FINALISTS = 36  # how many of the fastest records can have been finalists
 
 def candidate_for(task: Task, record: Record) -> Candidate | None:
     """The record's point in the current search space of `task`, or None if it is not valid there."""
-    family, config = record.candidate.family, record.candidate.config
     try:
-        space = plan_for(task, family).space
-        if _predates_its_layout(record):
-            kept = {x.name: config[x.name] for x in space.knobs if config.get(x.name) in x.values}
-            config = repaired(space, kept, {})
-        return Candidate(task, family, space.config(space.valid_point(config)))
+        return carried_over(record.candidate, task)
     except InputError:
         return None
 
 
-def _predates_its_layout(record: Record) -> bool:
+def carried_over(stored: Candidate, task: Task) -> Candidate:
+    """As `candidate_for`, but it raises InputError, which says why the point is not valid."""
+    space, config = plan_for(task, stored.family).space, stored.config
+    if _predates_its_layout(stored):
+        kept = {x.name: config[x.name] for x in space.knobs if config.get(x.name) in x.values}
+        config = repaired(space, kept, {})
+    return Candidate(task, stored.family, space.config(space.valid_point(config)))
+
+
+def _predates_its_layout(candidate: Candidate) -> bool:
     """Whether it is no point of the layout that the rules now give a concatenation, or a few channels.
 
     Its nearest valid point stands in for it, and that kernel has not been timed.
     """
-    task, config = record.candidate.task, record.candidate.config
-    if not (record.problem.definition or isinstance(task.operator, Convolution)):
+    task, config = candidate.task, candidate.config
+    if not (task.problem.definition or isinstance(task.operator, Convolution)):
         return False
-    plan = plan_for(task, record.candidate.family)
+    plan = plan_for(task, candidate.family)
     if not (product := plan.product) or plan.space.allows(config):
         return False
     return bool(product.concatenations) or any(
@@ -200,7 +204,7 @@ class LoggedCase:
 
     def latency_of(self, record: Record) -> float | None:
         """A winner's final timing, because its first one is biased low: it was chosen for being low."""
-        if _predates_its_layout(record):
+        if _predates_its_layout(record.candidate):
             return None
         again = self._result_won_by(record).get("latency_ms")
         return again / 1e3 if type(again) is float and 0 < again < 1e12 else record.seconds

@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from heron_tune.export.stock import stocked
 from heron_tune.measure.build.compiler import build_kernel
 from heron_tune.schedules.check import check_on_cpu
 from heron_tune.schedules.families import plan_for
@@ -113,6 +114,7 @@ def test_an_older_record_of_three_channels_gives_the_nearest_point():
     new = case.best(case.task, [record])[0].config
     assert all(new[x] == old[x] for x in ("dense.tile_i", "dense.tile_j"))
     assert case.latency_of(record) is None
+    assert stocked(record.candidate).kernel.cubin  # as PyTorch's operators build an entry of the library
 
 
 @pytest.mark.parametrize("family", ["mma", "hopper"])
