@@ -17,6 +17,7 @@ from ...rules.common import block_tile, require_instruction
 from ...rules.pack import PackingKernel
 from ...rules.tiled.block_scales import BlockScales
 from ...rules.tiled.dequantize import Dequantizer
+from ...rules.tiled.stages import ProductStages
 from ...space import Binding, Term, where
 from ...task import Task
 from .consumers import Consumers
@@ -40,13 +41,8 @@ def plan_product(task: Task, family: str) -> Plan:
     instruction = require_instruction(task, family, "wgmma")
     builder = PlanBuilder(task, family, instruction.unit)
     product = readable_by_tma(product_of(task.problem, instruction.operand), instruction)
-    output = builder.stage(builder.output)
-    partial = builder.stage(f"{builder.output}.partial")
-    staging = builder.stage(f"{builder.accumulator}.shared")
-    accumulator = builder.stage(builder.accumulator)
-    converting = builder.stage(f"{product.b.name}.shared.wgmma.matrix_a") if product.quantization else None
-    squares = builder.stage(f"{product.a.name}.shared.squares") if task.problem.norm else None
-    shared = {x: builder.stage(f"{x.name}.shared") for x in reversed(product.operands)}
+    stages = ProductStages.of(builder, product, instruction.unit)
+    output, partial, staging, accumulator, converting, squares, shared = stages
 
     # How the work is divided: into tiles, among a block's warpgroups, and among a cluster's blocks.
     tile = block_tile(output, product.shape, range(8, 257, 8), floor=WGMMA_M)

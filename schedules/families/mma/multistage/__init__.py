@@ -22,6 +22,7 @@ from ....rules.tiled.block_scales import BlockScales
 from ....rules.tiled.dequantize import Dequantizer
 from ....rules.tiled.fragments import FRAGMENT_COLUMNS, FRAGMENT_ROWS, FragmentStore
 from ....rules.tiled.norm import FoldedNorm
+from ....rules.tiled.stages import ProductStages
 from ....space import Binding, Term, where
 from ....task import Task
 from ..intrinsics import mma_source
@@ -53,13 +54,8 @@ def plan_multistage_kernel(task: Task, family: str) -> Plan:
     instruction = require_instruction(task, family, "mma")
     builder = PlanBuilder(task, family, instruction.unit)
     product = readable_by_cp_async(product_of(task.problem, instruction.operand), instruction)
-    output = builder.stage(builder.output)
-    partial = builder.stage(f"{builder.output}.partial")
-    staging = builder.stage(f"{builder.accumulator}.shared")
-    accumulator = builder.stage(builder.accumulator)
-    converting = builder.stage(f"{product.b.name}.shared.mma.matrix_a") if product.quantization else None
-    squares = builder.stage(f"{product.a.name}.shared.squares") if task.problem.norm else None
-    shared = {x: builder.stage(f"{x.name}.shared") for x in reversed(product.operands)}
+    stages = ProductStages.of(builder, product, instruction.unit)
+    output, partial, staging, accumulator, converting, squares, shared = stages
 
     tile = block_tile(output, product.shape, TILES, floor=64)
     warps = Warps(accumulator, product, tile)
