@@ -181,7 +181,7 @@ def compare(task: Task, kernel: Kernel, seconds: float, report: Callable[[str, A
 
     pair: list[Callable[[], None]] = [bench.graph(loaded, bench.race_calls), replays[best]]
     report("in_turns", shares(*bench.race(pair, seconds)))
-    ours, ceiling = bench.sustain(pair, seconds / 2)
+    ours, ceiling = bench.sustain(pair, 2 * seconds)
     sustained = shares(ours, ceiling)
     if ours.clock_mhz and ceiling.clock_mhz:  # at the power limit, the GEMM's loads also cost it some clock
         sustained["share_in_clocks"] = sustained["share"] * ceiling.clock_mhz / ours.clock_mhz
@@ -190,9 +190,8 @@ def compare(task: Task, kernel: Kernel, seconds: float, report: Callable[[str, A
     # cuBLASLt runs apart, because the power that it draws would lower the others' clock.
     cublaslt.load(0)
     bench = Bench(task, BenchOptions(), lenient(data))
-    listed = cublaslt.replays(task, bench)
-    fastest = listed[np.argmin([timing.seconds for timing in bench.race(listed, seconds / 4)])]
-    report("cublaslt_sustained", figures(bench.sustain([fastest], seconds / 2)[0]))
+    fastest = bench.fastest(cublaslt.replays(task, bench), seconds / 4)
+    report("cublaslt_sustained", figures(bench.sustain([fastest], seconds)[0]))
 
 
 def main() -> None:

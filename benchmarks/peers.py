@@ -15,15 +15,14 @@ import torch
 from heron_tune import JobError, Result
 from heron_tune.config import Case, Settings, Workload
 from heron_tune.measure.build.compiler import build_kernel
-from heron_tune.measure.gpu.bench import LAUNCH_SECONDS
 from heron_tune.measure.gpu.probe import find_gpu
-from heron_tune.schedules.analytic import roofline_seconds
 from heron_tune.schedules.kernel import Kernel
 from heron_tune.schedules.ops.problem import Problem
 from heron_tune.schedules.task import Task
 from heron_tune.schedules.testdata import make_test_data, one_period
 from heron_tune.support.files import replace_files
 from heron_tune.trial import Candidate
+from heron_tune.tuning.budget import least_seconds
 from heron_tune.tuning.progress import Observer
 from heron_tune.tuning.target import open_runner
 from heron_tune.tuning.workload import tune_workload
@@ -46,7 +45,7 @@ def jobs_for(cache: str, arguments: argparse.Namespace) -> Iterator[tuple[list[t
 
 def evenly_weighted(tasks: Sequence[Task], cold: bool) -> list[Case]:
     """A network's time goes where count times latency is greatest, and a geometric mean weighs all alike."""
-    floors = [LAUNCH_SECONDS + roofline_seconds(x, cold) for x in tasks]
+    floors = [least_seconds(x, cold) for x in tasks]
     counts = [round(max(floors) / x) if len(tasks) > 1 else None for x in floors]
     return [Case(str(x.problem), x.problem, count) for x, count in zip(tasks, counts, strict=True)]
 

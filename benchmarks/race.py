@@ -16,7 +16,8 @@ from heron_tune.schedules.task import Task
 from heron_tune.schedules.testdata import TestData
 
 SECONDS_EACH = 0.15  # of timed replays, for each contender
-SUSTAINED_FROM, SUSTAINED_TURN = 150e-6, 0.5  # seconds: such a kernel and its fastest peer also run alone
+SUSTAINED_FROM = 150e-6  # seconds: such a kernel and its fastest peer also run alone
+SUSTAINED_SECONDS = 2.0  # for the two of them
 
 
 @functools.lru_cache(maxsize=1)
@@ -30,8 +31,7 @@ def _triton(problem: Problem) -> pytorch.Peer:
 
 def fastest_of_cublaslt(task: Task, bench: Bench, seconds_each: float = 0.02) -> Callable[[], None]:
     listed = cublaslt.replays(task, bench)
-    trials = [timing.seconds for timing in bench.race(listed, seconds_each * len(listed))]
-    return listed[trials.index(min(trials))]
+    return bench.fastest(listed, seconds_each * len(listed))
 
 
 def race(
@@ -62,6 +62,6 @@ def race(
     if timings[0].seconds >= SUSTAINED_FROM:
         peer = min(list(times)[1:], key=lambda name: times[name]["us"])
         pair = "heron_tune", peer
-        for name, x in zip(pair, bench.sustain([replays[x] for x in pair], SUSTAINED_TURN), strict=True):
+        for name, x in zip(pair, bench.sustain([replays[x] for x in pair], SUSTAINED_SECONDS), strict=True):
             times[name] |= {"sustained_us": x.seconds * 1e6, "sustained_clock_mhz": x.clock_mhz or 0}
     return times

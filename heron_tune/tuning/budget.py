@@ -5,6 +5,9 @@ import statistics
 import time
 from collections.abc import Sequence
 
+from heron_tune.schedules.analytic import roofline_seconds
+from heron_tune.schedules.task import Task
+
 from .case import FINALS_SECONDS, ROUND
 
 CLOSING_SECONDS, CLOSING_SHARE = 1.5, 0.03  # the lesser is kept to stop the workers and report
@@ -19,6 +22,7 @@ BORROWED_ROUND, BORROWED_ROUND_SECONDS = 4, 0.1  # the trials of a case for whic
 MOMENTUM = 0.5  # the share of its recent rate of gain that a case is expected to keep up
 HEADROOM, LAG = 0.1, 0.2  # of its distance from the roofline, and from similar cases, in a first round
 DECAY = 1.5  # the chance of closing either falls with the rounds to this power
+LEAST_LATENCY = 2e-6  # seconds of any kernel, without which a tiny one would seem to have most to gain
 PATIENCE, NOTABLE_GAIN = 128, 0.01  # trials, at least, in which a case must gain this fraction to go on
 
 
@@ -63,6 +67,11 @@ class Budget:
         """The latest finals weigh most, as the first ones may have waited for abandoned builds."""
         self._finals_seconds = self._finals_seconds / 2 + seconds
         self._finals_effort = self._finals_effort / 2 + effort
+
+
+def least_seconds(task: Task, cold: bool) -> float:
+    """The roofline, and a launch."""
+    return roofline_seconds(task, cold) + LEAST_LATENCY
 
 
 def has_converged(seconds: Sequence[float]) -> bool:

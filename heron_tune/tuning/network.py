@@ -18,7 +18,6 @@ from heron_tune.config.loader import is_network
 from heron_tune.cost_model.transfer import SharedModel
 from heron_tune.measure.runner import NetworkRunner, Runner, mixing
 from heron_tune.result import Result
-from heron_tune.schedules.analytic import roofline_seconds
 from heron_tune.schedules.errors import HeronTuneError, JobError
 from heron_tune.schedules.task import Task
 from heron_tune.search.similarity import nearest_first
@@ -27,7 +26,7 @@ from heron_tune.store.logs import CaseFolder, OutputFolder, Record
 from heron_tune.store.ranges import MOST_KERNELS, part_of
 from heron_tune.trial import Candidate
 
-from .budget import BORROWED_ROUND, Budget, expected_gain, has_converged
+from .budget import BORROWED_ROUND, Budget, expected_gain, has_converged, least_seconds
 from .case import FINALS_SECONDS, ROUND, CaseTuner, round_size, training_for
 from .finalists import for_each_name
 from .progress import Observer
@@ -39,7 +38,6 @@ logger = logging.getLogger("heron_tune")
 LOOKAHEAD = 2  # times the runner's appetite, so that it has work while a case is opened
 MOST_ACTIVE = 24  # layers that keep their log open and their samplers in memory
 PEERS = 4  # the most similar layers, which a layer is compared with and borrows from
-LEAST_LATENCY = 2e-6  # seconds of any kernel, without which a tiny one would seem to have most to gain
 FIRST_ROUND_HINTS = 2  # from each peer; in later rounds, only its best
 
 
@@ -53,7 +51,7 @@ class Layer:
         self.cases, self.tuner = cases, tuner
         self.weight = weight or sum(case.weight for case in cases)
         self.results: list[Result] = []
-        self._roofline = roofline_seconds(tuner.task, cold) + LEAST_LATENCY
+        self._roofline = least_seconds(tuner.task, cold)
 
     @property
     def roofline_share(self) -> float:

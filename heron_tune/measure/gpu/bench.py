@@ -182,15 +182,21 @@ class Bench:
         turn = calls * sum(timing.seconds for timing in self.time(replays, calls, 2))
         return self._clocked(replays, min(max(round(seconds / turn), self._options.rounds), 200))
 
+    def fastest(
+        self, replays: Sequence[Callable[[], None]], seconds: float = RACE_SECONDS
+    ) -> Callable[[], None]:
+        times = [timing.seconds for timing in self.race(replays, seconds)]
+        return replays[times.index(min(times))]
+
     def sustain(self, replays: Sequence[Callable[[], None]], seconds: float) -> list[Timing]:
-        """Time each replay under its own load, in two turns of so many `seconds`.
+        """Time each replay under its own load, in two turns each, which together take `seconds`.
 
         In a race all run at one clock. Here, at the power limit, one that needs less energy gets a higher.
         The second round of turns goes in reverse, which cancels the drift as the card warms up.
         """
-        calls, turns = self.race_calls, []
-        for replay in [*replays, *reversed(replays)]:
-            rounds = seconds / (calls * self.time([replay], calls, 1)[0].seconds)
+        calls, order, turns = self.race_calls, [*replays, *reversed(replays)], []
+        for replay in order:
+            rounds = seconds / len(order) / (calls * self.time([replay], calls, 1)[0].seconds)
             self.time([replay], calls, math.ceil(SETTLING_SHARE * rounds))
             turns += self._clocked([replay], math.ceil((1 - SETTLING_SHARE) * rounds))
         return [mean_of(pair) for pair in zip(turns[: len(replays)], reversed(turns), strict=False)]
@@ -267,9 +273,7 @@ def race(kernels: Sequence[Kernel], seconds: float = RACE_SECONDS, sustained: bo
     bench = _in_use()
     loaded = [LoadedKernel(kernel) for kernel in kernels]
     replays = [bench.graph(kernel, bench.race_calls) for kernel in loaded]
-    timings = (
-        bench.sustain(replays, seconds / (2 * len(replays))) if sustained else bench.race(replays, seconds)
-    )
+    timings = bench.sustain(replays, seconds) if sustained else bench.race(replays, seconds)
     return [Outcome(x.seconds, x.spread, clock_mhz=x.clock_mhz, sustained=sustained) for x in timings]
 
 
