@@ -243,7 +243,8 @@ def _parse_arguments() -> argparse.Namespace:
     if arguments.quick:
         arguments.op, arguments.points = [*ordinary, *LANGUAGE], 1
     elif "others" in arguments.op:
-        arguments.op = [op for op in ordinary if op != "gemm" or op in arguments.op]
+        others = [op for op in ordinary if op != "gemm"]
+        arguments.op = [op for op in [*ordinary, *LANGUAGE] if op in arguments.op or op in others]
     return arguments
 
 
