@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...aliases import Buffer, Index, IRExpr
+from ...aliases import Buffer, Condition, Index, IRExpr
 from ...ops.scaling import BLOCK
 from ...plan import Stage
 from ...rules.tiled.block_scales import BlockScales
@@ -104,10 +104,13 @@ class Mainloop:
             with self._reader.reading(w) if self._reader else contextlib.nullcontext() as read:
                 for step in self.steps(w, work):
                     slot = self._pipeline.consumer_wait(w, step.in_block)
-                    update(step.number, slot, functools.partial(issue, step.depth))
+                    if step.is_peeled:  # its update returns only when the tensor cores are already idle
+                        self._pass_turn(w, work)
+                    update(step, slot, functools.partial(issue, step.depth))
                     if read:
                         read(slot)
-                self._pass_turn(w, work)
+                if not step.is_peeled:
+                    self._pass_turn(w, work)
             self._update.end(w, accumulator, work, release)
             return accumulator
 
@@ -117,7 +120,8 @@ class Mainloop:
         """Of a whole step, and then of a short last one, if that is peeled to skip its zeros."""
         c, tile_k = self._consumers, at[self._consumers.tile_k]
         rest = (c.product.depth + -c.product.depth % c.instruction.k) % tile_k
-        reads_whole_slots = self._reader or c.product.has_block_scales
+        # Where X is in registers, ptxas would answer a short step by serialising every wgmma.
+        reads_whole_slots = self._reader or c.product.has_block_scales or c.product.quantization
         return (tile_k, rest) if rest and at[self._has_all_of_k] and not reads_whole_slots else (tile_k,)
 
     def steps(self, w: ClusterWriter, work: WorkTile) -> Iterator[KStep]:
@@ -126,9 +130,10 @@ class Mainloop:
         whole_steps = self._consumers.product.depth // tile_k
         if whole_steps or not short:
             with w.loop("step", whole_steps if short else work.steps) as number:
-                yield KStep(work, number, tile_k)
+                is_only = not short and isinstance(number, tirx.IntImm)  # one step makes no loop
+                yield KStep(work, number, tile_k, is_peeled=is_only)
         for depth in short:
-            yield KStep(work, tirx.const(whole_steps), depth)
+            yield KStep(work, tirx.const(whole_steps), depth, is_peeled=True)
 
     def _wait_for_turn(self, w: ClusterWriter, work: WorkTile) -> None:
         if w.at[self._consumers.ping_pong]:
@@ -152,14 +157,13 @@ class InPlaceUpdate:
         self.consumers = consumers
 
     def begin(self, w: ClusterWriter, work: WorkTile, release: Release) -> tuple[Buffer, Step]:
-        accumulator = self.consumers.new_accumulator(
-            w
-        )  # the first wgmma overwrites it, so it needs no clearing
+        accumulator = self.consumers.new_accumulator(w)  # it needs no clearing: the first wgmma overwrites it
 
-        def update(step: IRExpr, _slot: IRExpr, issue: Issue) -> None:
-            self._multiply(w, accumulator, step, 0, w.at[self.consumers.tile_k], issue)
-            with w.when(step > 0):
-                release(work.steps_before + step - 1)
+        def update(step: KStep, _slot: IRExpr, issue: Issue) -> None:
+            self._multiply(w, accumulator, step.number, 0, w.at[self.consumers.tile_k], issue)
+            self._wait(w, ends_peeled_step=step.is_peeled)
+            with w.when(step.number > 0):
+                release(step.in_block - 1)
 
         return accumulator, update
 
@@ -173,10 +177,7 @@ class InPlaceUpdate:
         issue: Issue,
         fragment: Callable[[int, Index, Index], IRExpr | None] = lambda *_: None,
     ) -> None:
-        """Issue `depth` of k from `first` on, and wait for all that was issued before.
-
-        `fragment(term, m_tile, k)` gives X, where it is in registers.
-        """
+        """Issue `depth` of k from `first` on. `fragment(term, m_tile, k)` gives X, if it is in registers."""
         c, m_tiles = self.consumers, w.at[self.consumers.m_tiles]
         w.call("wgmma_fence")
         with w.unrolled("k", depth // c.instruction.k) as number, w.unrolled("m_tile", m_tiles) as m_tile:
@@ -185,7 +186,20 @@ class InPlaceUpdate:
                 own = accumulator.ptr_to([(term * m_tiles + m_tile) * (w.at[c.wgmma_n] // 2)])
                 issue(own, term, m_tile * WGMMA_M, 0, k, tirx.any(k > 0, step > 0), fragment(term, m_tile, k))
         w.call("wgmma_commit")
-        w.call("wgmma_wait<1>")
+
+    def _wait(self, w: ClusterWriter, ends_peeled_step: Condition) -> None:
+        """Leaves the newest group in flight, unless it ends a peeled step.
+
+        Outside a loop, ptxas 13.0 takes the accumulator to be complete although a group is in flight. It may
+        then read it before the wait in `end`, and so lose the last step from some of the sums.
+        """
+        if isinstance(ends_peeled_step, bool):
+            w.call(f"wgmma_wait<{0 if ends_peeled_step else 1}>")
+            return
+        with w.when(ends_peeled_step):
+            w.call("wgmma_wait<0>")
+        with w.otherwise():
+            w.call("wgmma_wait<1>")
 
     def end(self, w: ClusterWriter, accumulator: Buffer, work: WorkTile, release: Release) -> None:
         w.call("wgmma_wait<0>")
@@ -211,14 +225,14 @@ class PromotedUpdate:
             else None
         )
 
-        def update(step: IRExpr, _slot: IRExpr, issue: Issue) -> None:
+        def update(step: KStep, _slot: IRExpr, issue: Issue) -> None:
             unpromoted = w.registers("unpromoted", entries, str(accumulator.dtype))
             with w.unrolled("block", blocks) as block:
-                scale = next_scales((work.first_step + step) * blocks + block + 1) if next_scales else None
+                scale = next_scales(step.in_tile * blocks + block + 1) if next_scales else None
                 with w.unrolled("part", parts) as part:
                     multiply(unpromoted, part, block * depth, issue)
                     with w.when(tirx.EQ(block * parts + part, tirx.const(blocks * parts - 1))):
-                        release(work.steps_before + step)
+                        release(step.in_block)
                     with w.unrolled("entry", entries) as entry:
                         place = part * entries + entry
                         value = unpromoted[entry] * scale(place) if scale else unpromoted[entry]

@@ -67,6 +67,7 @@ class KStep:
     work: WorkTile
     number: IRExpr  # within the work tile
     depth: int  # how much of its slot's k is multiplied
+    is_peeled: bool = False  # whether it is the work tile's last, and stands outside any loop
 
     @property
     def in_block(self) -> IRExpr:
@@ -164,8 +165,8 @@ class Issue(Protocol):
 
 # (step, counted across the block's work tiles): tells the producer that this warp has done with its slot
 Release: TypeAlias = Callable[[Index], None]
-# (step, counted from 0 within the work tile; its slot, which is full; the means to multiply that)
-Step: TypeAlias = Callable[[IRExpr, IRExpr, Issue], None]
+# (step; its slot, which is full; the means to multiply that)
+Step: TypeAlias = Callable[[KStep, IRExpr, Issue], None]
 
 
 class AccumulatorUpdate(Protocol):

@@ -97,7 +97,7 @@ class ConvertingUpdate(InPlaceUpdate):
             number = (k % (2 * depth) // FRAGMENT_K * c.product.terms + term) * w.at[c.m_tiles] + m_tile
             return fragments.ptr_to([number * FRAGMENT_REGISTERS])
 
-        def update(step: IRExpr, slot: IRExpr, issue: Issue) -> None:
+        def update(step: KStep, slot: IRExpr, issue: Issue) -> None:
             for x in loaded:
                 dequantizer.load(w, x, warp, slot, 0)
             with w.unrolled("part", parts) as part:
@@ -112,8 +112,9 @@ class ConvertingUpdate(InPlaceUpdate):
                 with w.when(part + 1 < parts):
                     for x in loaded:
                         dequantizer.load(w, x, warp, slot, (part + 1) * depth)
-                self._multiply(w, accumulator, step, part * depth, depth, issue, fragment)
-                with w.when(tirx.all(part < 1, step > 0)):
-                    release(work.steps_before + step - 1)
+                self._multiply(w, accumulator, step.number, part * depth, depth, issue, fragment)
+                self._wait(w, ends_peeled_step=step.is_peeled and part + 1 >= parts)
+                with w.when(tirx.all(part < 1, step.number > 0)):
+                    release(step.in_block - 1)
 
         return accumulator, update

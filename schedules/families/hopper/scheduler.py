@@ -103,7 +103,8 @@ class StaticScheduler:
                 is_streamed, base = number < partial_tiles, (start // k_steps + number) * k_steps
                 tile = tirx.Select(is_streamed, start // k_steps + number, tile)
                 begin = w.let("first_step", tirx.max(start - base, 0))
-                steps = tirx.Select(is_streamed, tirx.min(stop - base, k_steps) - begin, k_steps)
+                if k_steps > 1:
+                    steps = tirx.Select(is_streamed, tirx.min(stop - base, k_steps) - begin, k_steps)
                 before = tirx.Select(is_streamed, tirx.max(base - start, 0), before)
             if (slices := at[self._slices]) > 1:
                 tile, begin = w.cluster // slices, w.cluster % slices * k_steps

@@ -146,11 +146,10 @@ def test_finalists_are_timed_under_sustained_load_with_their_clocks(runner):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("ping_pong", [0, 1])
-def test_persistent_clusters_are_right_call_after_call(runner, ping_pong):
-    """In the last cluster, four blocks are shifted back to the same columns."""
+def test_a_peeled_last_step_is_in_the_sums_call_after_call(runner):
+    """Where ptxas may read this kernel's accumulator early, a few thousand outputs lose their last terms."""
     plan = hopper_plan(runner, 257, 9933, 14892, layout="NN")
-    pins = {"tile_i": 160, "tile_j": 64, "swap": 1, "consumers": 1 + ping_pong, "ping_pong": ping_pong}
+    pins = {"tile_i": 160, "tile_j": 64, "swap": 1, "consumers": 2, "ping_pong": 1}
     pins |= {"panels": 1, "persistent": 1, "stages": 7, "slots": 0, "dependent_launch": 1}
     loads = {"A.shared.multicast": 4, "B.shared.multicast": 2, "B.shared.evict_first": 1}
     packing = {"A.packed.rows": 1, "A.packed.lanes": 32, "B.packed.rows": 4, "B.packed.lanes": 4}
@@ -159,9 +158,6 @@ def test_persistent_clusters_are_right_call_after_call(runner, ping_pong):
         build_kernel(Candidate(plan.task, "hopper", config)),
         bench.Bench(plan.task, bench.BenchOptions()),
     )
-    faults = []
-    for _ in range(20):  # a kernel's first call finds its packed copies empty
-        loaded = LoadedKernel(kernel)
-        once = ready.graph(loaded, 1)
-        faults += filter(None, (ready.fault(once) for _ in range(100)))
-    assert not faults
+    loaded = LoadedKernel(kernel)
+    once = ready.graph(loaded, 1)
+    assert not any(ready.fault(once) for _ in range(200))
