@@ -123,10 +123,11 @@ def test_split_sums_repeat_bit_for_bit(runner, pins):
     for name, values in data.inputs.items():
         tensors[name].write(values)
     kernel = LoadedKernel(build_kernel(Candidate(plan.task, "hopper", config_with(plan, **pins))))
-    (launch,) = kernel.bind({name: memory.address for name, memory in tensors.items()})
+    launches = kernel.bind({name: memory.address for name, memory in tensors.items()})
     outputs = set()
     for _ in range(20):
-        launch(cu.CUstream(0))
+        for launch in launches:
+            launch(cu.CUstream(0))
         checked(cu.cuCtxSynchronize())
         outputs.add(tensors["dense"].read(np.float32).tobytes())
     (output,) = outputs
