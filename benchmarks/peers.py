@@ -16,6 +16,7 @@ from heron_tune import JobError, Result
 from heron_tune.config import Case, Settings, Workload
 from heron_tune.measure.build.compiler import build_kernel
 from heron_tune.measure.gpu.probe import find_gpu
+from heron_tune.measure.runner import Runner
 from heron_tune.schedules.kernel import Kernel
 from heron_tune.schedules.ops.problem import Problem
 from heron_tune.schedules.task import Task
@@ -50,6 +51,14 @@ def evenly_weighted(tasks: Sequence[Task], cold: bool) -> list[Case]:
     return [Case(str(x.problem), x.problem, count) for x, count in zip(tasks, counts, strict=True)]
 
 
+def start_up(settings: Settings, runner: Runner) -> None:
+    """One trial of no suite's shape, or loading TVM in each worker would use up the first shape's time."""
+    with tempfile.TemporaryDirectory() as out:
+        once = dataclasses.replace(settings, out_name=out, max_trials=1)
+        workload = Workload(once, [Case("start-up", Problem("gemv", (64, 64)))])
+        tune_workload(workload, runner, Observer(), time.monotonic())
+
+
 def tune_all(cache: str, arguments: argparse.Namespace) -> Winners:
     winners: Winners = {}
     if not (jobs := list(jobs_for(cache, arguments))):
@@ -58,6 +67,7 @@ def tune_all(cache: str, arguments: argparse.Namespace) -> Winners:
     # Every peer is raced afterwards.
     settings = Settings(runner="gpu", cache=cache, max_trials=10**6, vendor=False, **options)
     with empty_cache(), contextlib.closing(open_runner(settings)) as runner:
+        start_up(settings, runner)
         for shapes, seconds in jobs:
             suite, tasks = shapes[0][0], [Task(problem, runner.hardware) for _, problem in shapes]
             out = tempfile.mkdtemp(prefix=f"{suite}-{cache}-", dir=arguments.out / "logs")
