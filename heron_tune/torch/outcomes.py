@@ -47,7 +47,7 @@ class Report(list[Row]):
 
     def __str__(self) -> str:
         if not self:
-            return "No products were found."
+            return "The backend has seen no products."
         heads = "Product", "Count", "Share", "Ours (us)", "PyTorch (us)", "Gain", "Left to PyTorch because"
         forms = {"count": "{}", "share": "{:.1%}", "us": "{:.1f}", "pytorch_us": "{:.1f}", "gain": "{:.2f}x"}
         lines = [heads] + [
