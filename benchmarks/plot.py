@@ -24,7 +24,8 @@ MODEL_NAMES = {
 def draw_models(axes: Axes, report: dict[str, Any]) -> None:
     models = report["models"]
     bars = axes.barh([MODEL_NAMES[x] for x in models], [x["ratio"] for x in models.values()], 0.6, color=MAIN)
-    axes.bar_label(bars, fmt="%.2f", padding=-24, color="white")
+    axes.bar_label(bars, fmt="%.2f", padding=3)
+    axes.margins(x=0.12)
     axes.axvline(1, color=INK, linewidth=0.8)
     axes.invert_yaxis()
     axes.grid(False)
